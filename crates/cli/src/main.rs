@@ -1,0 +1,3 @@
+//! The `tiletune` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! A fast quantised Mixture-of-Experts layer for CPUs, and its tuner.

@@ -1,0 +1,1 @@
+//! Compiles, launches, checks and times GPU kernels.

@@ -1,0 +1,1 @@
+//! The chunked LoRA shrink and expand family of tiletune.

@@ -1,0 +1,1 @@
+//! The Mixture-of-Transformers GEMM family of tiletune.

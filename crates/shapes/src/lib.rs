@@ -1,0 +1,1 @@
+//! Turns a model's config into the layer shapes of one rank.

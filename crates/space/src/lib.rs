@@ -1,0 +1,1 @@
+//! Typed search spaces for kernel configs, with device limits and a cost model.

@@ -1,0 +1,1 @@
+//! A kernel tuner for LLM inference.

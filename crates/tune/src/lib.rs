@@ -1,0 +1,1 @@
+//! Search, racing, finals, journal and replay for kernel tuning.

@@ -1,0 +1,1 @@
+//! Names, formats, lookup and safe merging of tuned kernel config files.

@@ -1,0 +1,1 @@
+//! The block-scaled FP8 matmul family of tiletune.
