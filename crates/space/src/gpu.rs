@@ -1,0 +1,50 @@
+//! The facts about a GPU that constraints and cost models need.
+
+use serde::{Deserialize, Serialize};
+
+/// The size and speed of one NVIDIA GPU. To describe another, start from [`GpuLimits::h100`] and set the fields.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GpuLimits {
+    /// The name that the driver reports.
+    pub name: String,
+    /// Major and minor version, such as `(9, 0)`.
+    pub compute_capability: (u32, u32),
+    /// The number of streaming multiprocessors.
+    pub sm_count: u32,
+    /// The most shared memory that one block can opt in to.
+    pub shared_bytes_per_block: u32,
+    /// The shared memory that the blocks on one multiprocessor divide.
+    pub shared_bytes_per_sm: u32,
+    /// The 32-bit registers of one multiprocessor.
+    pub registers_per_sm: u32,
+    /// The most threads resident on one multiprocessor.
+    pub threads_per_sm: u32,
+    /// The size of the L2 cache.
+    pub l2_bytes: u64,
+    /// The size of device memory.
+    pub memory_bytes: u64,
+    /// The peak bandwidth of device memory.
+    pub memory_bytes_per_s: f64,
+    /// The peak clock of the multiprocessors.
+    pub clock_hz: f64,
+}
+
+impl GpuLimits {
+    /// The H100 SXM with 80 GB of HBM3, by its data sheet.
+    pub fn h100() -> Self {
+        Self {
+            name: "NVIDIA H100 80GB HBM3".to_owned(),
+            compute_capability: (9, 0),
+            sm_count: 132,
+            shared_bytes_per_block: 227 << 10,
+            shared_bytes_per_sm: 228 << 10,
+            registers_per_sm: 64 << 10,
+            threads_per_sm: 2048,
+            l2_bytes: 50 << 20,
+            memory_bytes: 80_000_000_000,
+            memory_bytes_per_s: 3.35e12,
+            clock_hz: 1.98e9,
+        }
+    }
+}
