@@ -1,0 +1,87 @@
+//! From JSON to a config file.
+
+use serde_json::{Map, Value};
+
+use crate::error::excerpt;
+use crate::file::{COMMENT_KEY, TRITON_KEY, VERSION_KEY};
+use crate::json::{self, Lines, Quirk, QuirkKind};
+use crate::{ConfigFile, Entry, Error, FORMAT_VERSION, Format, Section, Table};
+
+pub(crate) fn config_file(bytes: &[u8]) -> Result<ConfigFile, Error> {
+    let (document, lines) = json::decode_with_lines(bytes)?;
+    let Value::Object(mut top) = document.value else {
+        return Err(Error::malformed(Some(1), "not a config file, which is a JSON object keyed by batch size"));
+    };
+    let mut parser = Parser { lines, quirks: document.quirks };
+
+    let mut file = ConfigFile::new(match top.shift_remove(VERSION_KEY) {
+        Some(version) => parser.check_version(&version).map(|()| Format::Native)?,
+        None if top.keys().any(|key| section_key(key).is_some()) => Format::Mot,
+        None => Format::Flat,
+    });
+    file.triton_version = top.shift_remove(TRITON_KEY);
+    if file.format == Format::Mot {
+        file.sections = top.into_iter().map(|(key, value)| parser.section(&key, value)).collect::<Result<_, _>>()?;
+    } else {
+        file.table = parser.table(None, top)?;
+    }
+    file.quirks = parser.quirks;
+    Ok(file)
+}
+
+struct Parser {
+    lines: Lines,
+    quirks: Vec<Quirk>,
+}
+
+impl Parser {
+    fn fault(&self, keys: &[&str], fault: &str) -> Error {
+        let key = excerpt(keys.last().copied().unwrap_or_default());
+        Error::malformed(Some(self.lines.of(keys)), format!("{key:?} {fault}"))
+    }
+
+    fn check_version(&self, version: &Value) -> Result<(), Error> {
+        match version.as_u64() {
+            Some(found) if found > FORMAT_VERSION.into() => Err(Error::NewerVersion { path: None, found }),
+            Some(1..) => Ok(()),
+            _ => Err(self.fault(&[VERSION_KEY], "must be a whole number, 1 or more")),
+        }
+    }
+
+    fn section(&mut self, key: &str, value: Value) -> Result<(Section, Table), Error> {
+        let mut section = section_key(key).ok_or_else(|| self.fault(&[key], "is not a shape of the form K_N"))?;
+        let Value::Object(mut rows) = value else {
+            return Err(self.fault(&[key], "must hold an object keyed by batch size"));
+        };
+        section.comment = rows.shift_remove(COMMENT_KEY).map(|comment| match comment {
+            Value::String(text) => text,
+            other => other.to_string(),
+        });
+        Ok((section, self.table(Some(key), rows)?))
+    }
+
+    fn table(&mut self, section: Option<&str>, rows: Map<String, Value>) -> Result<Table, Error> {
+        let row = |(key, value): (String, Value)| {
+            let keys = || section.into_iter().chain([key.as_str()]).collect::<Vec<_>>();
+            let digits = match key.trim().split_once('.') {
+                Some((whole, fraction)) if fraction.bytes().all(|digit| digit == b'0') => {
+                    json::note(&mut self.quirks, QuirkKind::FloatKey, || self.lines.of(&keys()));
+                    whole
+                }
+                _ => key.trim(),
+            };
+            match (digits.parse(), value) {
+                (Ok(batch_size), Value::Object(entry)) => Ok((batch_size, Entry(entry))),
+                (Ok(_), _) => Err(self.fault(&keys(), "must hold an object of kernel parameters")),
+                (Err(_), _) => Err(self.fault(&keys(), "is not a batch size, a whole number from 0 to 4294967295")),
+            }
+        };
+        rows.into_iter().map(row).collect()
+    }
+}
+
+/// The engine finds a section by comparing strings, so only the plain spelling of a shape is one.
+fn section_key(key: &str) -> Option<Section> {
+    let (k, n) = key.split_once('_')?;
+    Some(Section::new(k.parse().ok()?, n.parse().ok()?)).filter(|section| section.to_string() == key)
+}
