@@ -16,7 +16,7 @@ pub struct Estimate {
 
 impl Estimate {
     /// A predicted time in microseconds. A config whose time is infinite, or otherwise not a positive number, is tried
-    /// last.
+    /// only by an exhaustive search, or when nothing else runs.
     pub fn new(us: f64) -> Self {
         Self { us, build_cost: 1.0, features: [0.0; MAX_FEATURES], feature_count: 0 }
     }

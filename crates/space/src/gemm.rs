@@ -2,6 +2,7 @@
 
 mod block;
 mod time;
+mod traffic;
 
 use crate::{Estimate, GemmTile, GpuLimits, Rejection};
 use block::Block;

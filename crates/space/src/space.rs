@@ -84,6 +84,18 @@ impl<C: Clone> Space<C> {
         self
     }
 
+    /// The same space on another grid: each axis has the values that `points` have on it, or its own if they have none.
+    #[must_use]
+    pub fn spanning(mut self, points: &[Point]) -> Self {
+        for (index, axis) in self.axes.iter_mut().enumerate() {
+            let values: Vec<u32> = points.iter().filter_map(|point| point.0.get(index).copied()).collect();
+            if !values.is_empty() {
+                *axis = Axis::new(axis.name().to_owned(), values);
+            }
+        }
+        self
+    }
+
     /// The axes, in the order of a point's values.
     pub fn axes(&self) -> &[Axis] {
         &self.axes

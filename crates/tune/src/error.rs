@@ -1,7 +1,8 @@
 //! What can break a run. A config that fails is not an error but an [`Outcome`](crate::Outcome).
 
+use std::fmt::Display;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Why a search, a journal or a landscape could not go on. The message is one line and includes the cause.
 #[derive(Debug, thiserror::Error)]
@@ -41,5 +42,14 @@ impl Error {
     /// Wraps the reason why an evaluator cannot go on.
     pub fn evaluator(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Evaluator(cause.into())
+    }
+
+    /// For `map_err` on an operation on `path`.
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    }
+
+    pub(crate) fn format(file: impl Display, line: Option<u64>, message: impl Into<String>) -> Self {
+        Self::Format { file: file.to_string(), line, message: message.into() }
     }
 }

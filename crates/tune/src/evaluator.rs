@@ -61,6 +61,23 @@ pub trait Evaluator {
     }
 }
 
+/// Evaluates `request` and holds the answer to the contract: one outcome for each point, and only real times.
+pub(crate) fn evaluate_checked(evaluator: &mut dyn Evaluator, request: &Request) -> Result<Vec<Outcome>, Error> {
+    let outcomes = evaluator.evaluate(request)?;
+    if outcomes.len() != request.points.len() {
+        let (given, asked) = (outcomes.len(), request.points.len());
+        return Err(Error::evaluator(format!("the evaluator gave {given} outcomes for {asked} points")));
+    }
+    let check = |outcome: Outcome| match outcome.timing() {
+        Some(timing) if !timing.error.is_finite() => Outcome::Wrong("the output's error is not finite".to_owned()),
+        Some(timing) if !(timing.median_us > 0.0 && (timing.median_us + timing.spread_us).is_finite()) => {
+            Outcome::Rejected("the measured time is not a positive number".to_owned())
+        }
+        _ => outcome,
+    };
+    Ok(outcomes.into_iter().map(check).collect())
+}
+
 macro_rules! forward_evaluator {
     ($pointer:ty) => {
         impl<E: Evaluator + ?Sized> Evaluator for $pointer {
@@ -116,7 +133,7 @@ impl<C: Clone, F: FnMut(&C, u32) -> Outcome> Evaluator for FromFn<'_, C, F> {
         }
         let summarise = |timings: Vec<Timing>| {
             let samples: Vec<f64> = timings.iter().map(|timing| timing.median_us).collect();
-            let error = timings.iter().map(|timing| timing.error).fold(0.0, f64::max);
+            let error = timings.iter().map(|timing| timing.error.abs()).max_by(f64::total_cmp).unwrap_or_default();
             Outcome::Timed(Timing::from_samples(&samples, error))
         };
         Ok(readings.into_iter().map(|reading| reading.map_or_else(|failure| failure, summarise)).collect())
