@@ -1,0 +1,69 @@
+//! Sorts the (token, expert) pairs of a chunk by expert, and cuts each expert's share into blocks.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+
+use crate::memory::pieces;
+
+/// One token's visit to one expert.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Pair {
+    pub(crate) token: u32,
+    pub(crate) weight: f32,
+}
+
+/// At most `m_block` pairs of one expert.
+pub(crate) struct Block {
+    pub(crate) slot: usize,
+    pub(crate) pairs: Range<usize>,
+    /// Gate-and-up tasks that have finished.
+    pub(crate) finished: AtomicUsize,
+}
+
+#[derive(Default)]
+pub(crate) struct Routes {
+    pub(crate) pairs: Vec<Pair>,
+    /// In order of slot, which is the order in which a token's results are added.
+    pub(crate) blocks: Vec<Block>,
+    cursors: Vec<usize>,
+}
+
+impl Routes {
+    /// Makes sure that `sort` will not allocate.
+    pub(crate) fn reserve(&mut self, slots: usize, pairs: usize) {
+        self.pairs.reserve(pairs.saturating_sub(self.pairs.len()));
+        self.blocks.reserve(pairs.saturating_sub(self.blocks.len()));
+        self.cursors.reserve(slots.saturating_sub(self.cursors.len()));
+    }
+
+    /// A counting sort. `served` says which slots this layer computes; any other id is skipped.
+    pub(crate) fn sort(&mut self, ids: &[i64], weights: &[f32], top_k: usize, served: &[bool], m_block: usize) {
+        let slot_of = |id: i64| usize::try_from(id).ok().filter(|&slot| served.get(slot) == Some(&true));
+        self.cursors.clear();
+        self.cursors.resize(served.len(), 0);
+        for slot in ids.iter().copied().filter_map(slot_of) {
+            self.cursors[slot] += 1;
+        }
+
+        self.blocks.clear();
+        let mut start = 0;
+        for (slot, cursor) in self.cursors.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
+            let count = std::mem::replace(cursor, start);
+            // Even blocks: a last block of a few tokens would read all the weights again for little work.
+            for pairs in pieces(start..start + count, count.div_ceil(count.div_ceil(m_block))) {
+                self.blocks.push(Block { slot, pairs, finished: AtomicUsize::new(0) });
+            }
+            start += count;
+        }
+
+        self.pairs.resize(start, Pair::default());
+        for (token, (ids, weights)) in (0..).zip(ids.chunks_exact(top_k).zip(weights.chunks_exact(top_k))) {
+            for (&id, &weight) in ids.iter().zip(weights) {
+                if let Some(slot) = slot_of(id) {
+                    self.pairs[self.cursors[slot]] = Pair { token, weight };
+                    self.cursors[slot] += 1;
+                }
+            }
+        }
+    }
+}
