@@ -1,0 +1,147 @@
+//! Launching a Triton binary from the cache, with the argument list that its compiler expects.
+#![allow(unsafe_code, reason = "calls the driver to encode TMA descriptors")]
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use cust::sys::CUresult;
+
+use super::driver::{Arguments, Device, Failure, Function, Geometry, Module, Slot, check, newer_call};
+use super::memory::Memory;
+use crate::cache::{self, Binary, DescriptorLayout};
+use crate::protocol::{Launch, Value};
+
+/// An exhaustive search loads thousands of binaries; beyond this many, all are unloaded between requests.
+const MOST_LOADED: usize = 512;
+
+#[derive(Default)]
+pub struct Kernels(HashMap<PathBuf, Loaded>);
+
+struct Loaded {
+    binary: Binary,
+    function: Function,
+    _module: Module,
+}
+
+impl Kernels {
+    /// Loads whichever of these binaries are not loaded yet.
+    pub fn load<'a>(&mut self, launches: impl Iterator<Item = &'a Launch>) -> Result<(), Failure> {
+        if self.0.len() > MOST_LOADED {
+            self.0.clear();
+        }
+        for path in launches.map(|launch| &launch.binary) {
+            if !self.0.contains_key(path) {
+                let Some((Ok(binary), cubin)) = cache::read(path) else {
+                    return Err(Failure::new(format!("cannot read {}", path.display())));
+                };
+                let module = Module::load(&cubin)?;
+                let function = module.function(&binary.symbol, binary.shared_bytes)?;
+                self.0.insert(path.clone(), Loaded { binary, function, _module: module });
+            }
+        }
+        Ok(())
+    }
+
+    /// The most registers and the most spilled bytes among these launches.
+    pub fn resources(&self, launches: &[Launch]) -> Result<(u32, u32), Failure> {
+        launches.iter().try_fold((0, 0), |most, launch| {
+            let (registers, local_bytes) = self.0[&launch.binary].function.registers_and_local_bytes()?;
+            Ok((registers.max(most.0), local_bytes.max(most.1)))
+        })
+    }
+
+    /// Enqueues loaded launches once for each turn, on that turn's copies of their tensors.
+    pub fn enqueue(
+        &self,
+        device: &Device,
+        memory: &Memory,
+        launches: &[Launch],
+        turns: std::ops::Range<u32>,
+    ) -> Result<(), Failure> {
+        let all = turns.flat_map(|turn| launches.iter().map(move |launch| (turn, launch)));
+        for (index, (turn, launch)) in all.enumerate() {
+            let Loaded { binary, function, .. } = &self.0[&launch.binary];
+            // The first launch has no kernel ahead of it to overlap with.
+            let dependent = launch.dependent && index > 0;
+            let geometry =
+                Geometry { grid: launch.grid, threads: binary.threads, shared_bytes: binary.shared_bytes, dependent };
+            device.launch(*function, geometry, arguments(memory, binary, &launch.values, turn)?)?;
+        }
+        Ok(())
+    }
+}
+
+/// A slot is little-endian and zeroed, so a 64-bit integer also serves a 32-bit parameter.
+fn arguments(memory: &Memory, binary: &Binary, values: &[Value], turn: u32) -> Result<Arguments, Failure> {
+    let mut layouts = binary.descriptors.iter();
+    let mut arguments = Arguments::default();
+    for value in values {
+        arguments = match value {
+            Value::Int(number) => arguments.with(*number),
+            Value::Pointer(tensor) => arguments.with(memory.get(tensor)?.address(turn)),
+            Value::Descriptor { tensor, shape } => {
+                let layout =
+                    layouts.next().ok_or_else(|| Failure::new("the binary has no layout for a TMA descriptor"))?;
+                let extents = shape.iter().map(|&extent| u64::from(extent));
+                let strides: Vec<u64> = (1..=shape.len()).map(|axis| extents.clone().skip(axis).product()).collect();
+                let map = tensor_map(memory.get(tensor)?.address(turn), shape, &strides, layout)?;
+                extents.chain(strides).fold(arguments.with(map), Arguments::with)
+            }
+        };
+    }
+    Ok((0..binary.scratch_pointers).fold(arguments, |arguments, _| arguments.with(0_u64)))
+}
+
+type EncodeTiled = unsafe extern "C" fn(
+    *mut Slot,
+    u32,
+    u32,
+    u64,
+    *const u64,
+    *const u64,
+    *const u32,
+    *const u32,
+    u32,
+    u32,
+    u32,
+    u32,
+) -> CUresult;
+
+fn tensor_map(address: u64, shape: &[u32], strides: &[u64], layout: &DescriptorLayout) -> Result<Slot, Failure> {
+    const L2_PROMOTION_128_BYTES: u32 = 2;
+    if layout.block_size.len() != shape.len() {
+        return Err(Failure::new("a TMA descriptor's box and tensor differ in rank"));
+    }
+    // The driver counts axes from the innermost, and its numbers for three types are not the device's, which Triton uses.
+    let extents: Vec<u64> = shape.iter().rev().map(|&extent| extent.into()).collect();
+    let stride_bytes: Vec<u64> =
+        strides.iter().rev().skip(1).map(|stride| stride * u64::from(layout.elem_size)).collect();
+    let block: Vec<u32> = layout.block_size.iter().rev().copied().collect();
+    let steps = vec![1; shape.len()];
+    let element_type = match layout.elem_type {
+        8 => 10,
+        9 => 8,
+        10 => 9,
+        same => same,
+    };
+    let mut map = Slot([0; 128]);
+    // SAFETY: the type is that of cuda.h, each list has one entry for each axis (strides, one fewer), and the slot has
+    // a tensor map's size and alignment.
+    let code = unsafe {
+        newer_call::<EncodeTiled>(c"cuTensorMapEncodeTiled")?(
+            &mut map,
+            element_type,
+            shape.len() as u32,
+            address,
+            extents.as_ptr(),
+            stride_bytes.as_ptr(),
+            block.as_ptr(),
+            steps.as_ptr(),
+            0,
+            layout.swizzle,
+            L2_PROMOTION_128_BYTES,
+            0,
+        )
+    };
+    check("cuTensorMapEncodeTiled", code).map(|()| map)
+}

@@ -1,0 +1,150 @@
+//! One GPU as the host sees it: a worker that is replaced when it fails, and a record of what that worker holds.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::time::Duration;
+
+use tiletune_space::GpuLimits;
+use tiletune_tune::Outcome;
+
+use crate::protocol::{Ask, Measure, Reading, Reference, Reply, VERSION};
+use crate::tensor::Spec;
+use crate::worker::{Link, Silence};
+use crate::{Check, Error, Matrix, Plan, Worker};
+
+/// Starting the driver on a machine with many GPUs, or computing the largest reference, takes a part of this.
+const CHORE_LIMIT: Duration = Duration::from_secs(120);
+
+/// A device that kernels can be timed on.
+pub struct Gpu {
+    worker: Worker,
+    ordinal: u32,
+    limits: GpuLimits,
+    seed: u64,
+    trial_limit: Duration,
+    link: Option<Box<dyn Link>>,
+    held: Option<Held>,
+}
+
+/// What the worker holds, once it has opened the device.
+#[derive(Default)]
+struct Held {
+    tensors: HashMap<String, Spec>,
+    references: HashSet<String>,
+}
+
+impl Gpu {
+    /// The visible devices, at least one. `seed` draws the data, and a candidate gets `trial_limit` for each batch size.
+    pub fn all(worker: &Worker, seed: u64, trial_limit: Duration) -> Result<Vec<Gpu>, Error> {
+        let mut link = worker.start()?;
+        let devices = match link.ask(&Ask::Devices, CHORE_LIMIT) {
+            Ok(Reply::Devices { version, devices }) if version == VERSION && !devices.is_empty() => Ok(devices),
+            Ok(Reply::Devices { version, .. }) if version == VERSION => Err("no GPU is visible".into()),
+            Ok(Reply::Failed(reason)) => Err(reason),
+            Ok(_) => Err(format!("the GPU worker is not that of tiletune {VERSION}; install both together")),
+            Err(Silence::Ended(words)) if words.contains("libcuda") && words.contains("cannot open") => {
+                Err("this machine has no NVIDIA driver (libcuda.so.1)".into())
+            }
+            Err(Silence::Ended(words)) if words.contains("undefined symbol") => {
+                Err(format!("the NVIDIA driver is too old; install one for CUDA 12 or later ({words})"))
+            }
+            Err(silence) => Err(format!("the GPU worker did not start: {silence}")),
+        };
+        let mut link = Some(link);
+        let gpu = |(limits, ordinal)| Gpu {
+            worker: worker.clone(),
+            ordinal,
+            limits,
+            seed,
+            trial_limit,
+            link: link.take(),
+            held: None,
+        };
+        Ok(devices.map_err(Error::NoGpu)?.into_iter().zip(0..).map(gpu).collect())
+    }
+
+    /// The device's number among the visible ones.
+    pub fn ordinal(&self) -> u32 {
+        self.ordinal
+    }
+
+    /// The device's name and limits.
+    pub fn limits(&self) -> &GpuLimits {
+        &self.limits
+    }
+
+    /// Frees all that earlier tasks left, and gives the free memory in bytes.
+    pub(crate) fn clear(&mut self, harness: &Path) -> Result<u64, Error> {
+        if self.held.is_none() {
+            self.chore(&Ask::Open { ordinal: self.ordinal, harness: harness.to_owned(), seed: self.seed })?;
+        }
+        self.held = Some(Held::default());
+        match self.chore(&Ask::Clear)? {
+            Reply::Cleared { free_bytes } => Ok(free_bytes),
+            other => Err(Error::Worker(format!("it answered {other:?}"))),
+        }
+    }
+
+    /// Makes whatever tensors and references of a plan the worker lacks.
+    pub(crate) fn provide(&mut self, harness: &Path, plan: &Plan) -> Result<(), Error> {
+        if self.held.is_none() {
+            self.clear(harness)?;
+        }
+        for tensor in plan.tensors() {
+            let (spec, held) = (&tensor.spec, &mut self.held.get_or_insert_default().tensors);
+            if !held.get(&spec.name).is_some_and(|held| held.covers(spec)) {
+                held.insert(spec.name.clone(), spec.clone());
+                let lists = tensor.values.as_ref().map(|lists| lists()).unwrap_or_default();
+                self.chore(&Ask::Tensor { spec: spec.clone(), lists })?;
+            }
+        }
+        for check in &plan.checks {
+            if self.held.get_or_insert_default().references.insert(check.name.clone()) {
+                self.chore(&Ask::Reference(Box::new(reference(check))))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// One reading for each entrant, or what became of the worker.
+    pub(crate) fn measure(&mut self, measure: Measure) -> Result<Result<Vec<Reading>, Outcome>, Error> {
+        let limit = self.trial_limit * measure.entrants.len() as u32;
+        Ok(match self.ask(&Ask::Measure(measure), limit)? {
+            Ok(Reply::Measured(readings)) => Ok(readings),
+            Ok(other) => return Err(Error::Worker(format!("it answered {other:?}"))),
+            Err(Silence::Late) => Err(Outcome::TimedOut(format!("it ran for over {:?}", self.trial_limit))),
+            Err(Silence::Ended(reason)) => Err(Outcome::Crashed(reason)),
+        })
+    }
+
+    fn chore(&mut self, ask: &Ask) -> Result<Reply, Error> {
+        self.ask(ask, CHORE_LIMIT)?.map_err(|silence| Error::Worker(silence.to_string()))
+    }
+
+    /// A worker that fails is dropped, and the next question starts another.
+    fn ask(&mut self, ask: &Ask, limit: Duration) -> Result<Result<Reply, Silence>, Error> {
+        let mut link = self.link.take().map_or_else(|| self.worker.start(), Ok)?;
+        let reply = link.ask(ask, limit).and_then(|reply| match reply {
+            Reply::Failed(reason) => Err(Silence::Ended(reason)),
+            reply => Ok(reply),
+        });
+        match reply {
+            Ok(_) => self.link = Some(link),
+            Err(_) => self.held = None,
+        }
+        Ok(reply)
+    }
+}
+
+fn reference(check: &Check) -> Reference {
+    Reference {
+        name: check.name.clone(),
+        output: check.output.spec.name.clone(),
+        rows: check.rows,
+        width: check.width,
+        input: check.input.by_name(),
+        weights: check.weights.iter().map(Matrix::by_name).collect(),
+        row_factors: check.row_factors.as_ref().map(|tensor| tensor.spec.name.clone()),
+        pieces: (check.pieces)(),
+    }
+}

@@ -1,0 +1,274 @@
+//! How a family describes its kernel.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tiletune_space::{GemmTile, GpuLimits, Space};
+
+use crate::triton::Parameter;
+use crate::{Check, Dtype, Tensor};
+
+/// One implementation of a family at one shape.
+pub trait Kernel: Send + Sync {
+    /// What is tuned. It serialises to the entry in the config file.
+    type Config: Clone + Send + Sync + Serialize + DeserializeOwned + 'static;
+
+    /// Where the code is.
+    fn source(&self) -> Source;
+
+    /// The configs worth trying, what rules one out, and the cost model.
+    fn space(&self, target: &Target) -> Space<Self::Config>;
+
+    /// The launches that the engine would make, and what they must produce.
+    fn plan(&self, target: &Target, batch_size: u32, config: &Self::Config) -> Plan;
+
+    /// The least that any config must do.
+    fn work(&self, batch_size: u32) -> Work;
+
+    /// What to write for a config of the space, where the file must hold a value that the launcher ignores.
+    fn entry(&self, _batch_size: u32, config: &Self::Config) -> Self::Config {
+        config.clone()
+    }
+}
+
+/// Triton functions in an engine's package.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    pub(crate) usual_file: &'static str,
+    pub(crate) functions: &'static [&'static str],
+}
+
+impl Source {
+    /// The first function must exist somewhere in the package; files named `usual_file` are read first. The others are
+    /// taken from the same file, if this release has them.
+    pub const fn triton(usual_file: &'static str, functions: &'static [&'static str]) -> Self {
+        Self { usual_file, functions }
+    }
+}
+
+/// The GPU, and the functions that the engine's release turned out to have.
+#[derive(Clone, Debug)]
+pub struct Target {
+    /// The device.
+    pub gpu: GpuLimits,
+    pub(crate) functions: BTreeMap<String, Vec<Parameter>>,
+}
+
+impl Target {
+    /// A device alone, for a search that compiles nothing.
+    pub fn new(gpu: GpuLimits) -> Self {
+        Self { gpu, functions: BTreeMap::new() }
+    }
+
+    /// Whether `function` exists and has this parameter.
+    pub fn takes(&self, function: &str, parameter: &str) -> bool {
+        self.functions.get(function).is_some_and(|all| all.iter().any(|each| each.name == parameter))
+    }
+
+    /// Whether the device is SM 9.0.
+    pub fn is_hopper(&self) -> bool {
+        self.gpu.compute_capability.0 == 9
+    }
+
+    pub(crate) fn arch(&self) -> u32 {
+        10 * self.gpu.compute_capability.0 + self.gpu.compute_capability.1
+    }
+}
+
+/// Bytes moved and operations done.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Work {
+    /// Each input read once and each output written once.
+    pub bytes: f64,
+    /// Multiplications and additions.
+    pub operations: f64,
+    /// Whether both operands have 8 bits, which doubles the tensor cores' rate.
+    pub eight_bit: bool,
+}
+
+impl Work {
+    /// `rows` by `k` times `k` by `n`, over `matrices` distinct weight matrices, with a 16-bit result.
+    pub fn product(rows: f64, n: u32, k: u32, matrices: f64, input_bits: u32, weight_bits: u32) -> Self {
+        let (n, k) = (f64::from(n), f64::from(k));
+        let bits = rows * k * f64::from(input_bits) + matrices * n * k * f64::from(weight_bits) + rows * n * 16.0;
+        Self { bytes: bits / 8.0, operations: 2.0 * rows * n * k, eight_bit: input_bits == 8 }
+    }
+
+    /// A rough least time on this GPU. It sets how many launches make a sample.
+    pub(crate) fn floor_us(&self, gpu: &GpuLimits) -> f64 {
+        // A Hopper SM does 4096 16-bit operations a clock.
+        let rate = f64::from(gpu.sm_count) * gpu.clock_hz * if self.eight_bit { 8192.0 } else { 4096.0 };
+        1e6 * f64::max(self.bytes / gpu.memory_bytes_per_s, self.operations / rate)
+    }
+}
+
+impl std::ops::Add for Work {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { bytes: self.bytes + other.bytes, operations: self.operations + other.operations, ..self }
+    }
+}
+
+/// Launches in order, and the checks on what they leave.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Plan {
+    /// What is timed.
+    pub calls: Vec<Call>,
+    /// What must hold afterwards.
+    pub checks: Vec<Check>,
+}
+
+impl Plan {
+    /// A plan of one launch.
+    pub fn new(call: Call, check: Check) -> Self {
+        Self { calls: vec![call], checks: vec![check] }
+    }
+
+    /// These launches and checks, then those of `next`.
+    pub fn then(mut self, next: Plan) -> Self {
+        self.calls.extend(next.calls);
+        self.checks.extend(next.checks);
+        self
+    }
+
+    /// Every tensor, each after the one that orders its rows.
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let arguments = self.calls.iter().flat_map(|call| &call.args).filter_map(|(_, arg)| match arg {
+            Arg::Tensor(tensor) | Arg::Descriptor { tensor, .. } => Some(tensor),
+            _ => None,
+        });
+        let all = arguments.chain(self.checks.iter().flat_map(Check::tensors));
+        all.flat_map(|tensor| tensor.row_order.as_deref().into_iter().chain([tensor]))
+    }
+}
+
+/// One launch. Arguments are bound by name, and those that this release's kernel lacks are left out.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Call {
+    /// The kernel.
+    pub function: &'static str,
+    /// Blocks along each axis.
+    pub grid: [u32; 3],
+    /// Triton's `num_warps`.
+    pub warps: u32,
+    /// Triton's `num_stages`.
+    pub stages: u32,
+    /// Triton's `maxnreg`; 0 for no limit.
+    pub max_registers: u32,
+    /// Whether it may start before the launch ahead of it ends (programmatic dependent launch).
+    pub dependent: bool,
+    pub(crate) args: Vec<(&'static str, Arg)>,
+}
+
+impl Call {
+    /// A launch with Triton's default options.
+    pub fn new(function: &'static str, grid: [u32; 3]) -> Self {
+        Self { function, grid, warps: 4, stages: 3, max_registers: 0, dependent: false, args: Vec::new() }
+    }
+
+    /// Gives a parameter its value.
+    pub fn arg(mut self, name: &'static str, value: impl Into<Arg>) -> Self {
+        self.args.push((name, value.into()));
+        self
+    }
+
+    /// Gives several parameters one value.
+    pub fn each(self, names: &[&'static str], value: impl Into<Arg>) -> Self {
+        let value = value.into();
+        names.iter().fold(self, |call, name| call.arg(name, value.clone()))
+    }
+
+    /// Passes a tile under the names that the engines' GEMM kernels share.
+    pub fn tile(self, tile: &GemmTile) -> Self {
+        Self { warps: tile.warps, stages: tile.stages, ..self }
+            .arg("BLOCK_SIZE_M", tile.block_m)
+            .arg("BLOCK_SIZE_N", tile.block_n)
+            .arg("BLOCK_SIZE_K", tile.block_k)
+            .arg("GROUP_SIZE_M", tile.group_m)
+    }
+
+    /// The value given to a parameter.
+    pub fn get(&self, name: &str) -> Option<&Arg> {
+        self.args.iter().find(|(given, _)| *given == name).map(|(_, arg)| arg)
+    }
+}
+
+/// The value of a parameter.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Arg {
+    /// Python's `None`.
+    None,
+    /// An integer, which Triton specialises on being 1 or a multiple of 16.
+    Int(i64),
+    /// An integer that follows the batch size or the shape. Only the final specialises on it, so that until then one
+    /// binary serves them all.
+    Varying(i64),
+    /// A compile-time switch.
+    Bool(bool),
+    /// A compile-time switch that follows the batch size and hardly matters. It is off until the final.
+    VaryingBool(bool),
+    /// A compile-time type.
+    Dtype(Dtype),
+    /// A compile-time tuple.
+    Tuple(Vec<u32>),
+    /// A pointer.
+    Tensor(Tensor),
+    /// A TMA descriptor.
+    Descriptor {
+        /// Contiguous, row-major data.
+        tensor: Tensor,
+        /// Its extents.
+        shape: Vec<u32>,
+        /// The box that one load copies.
+        block: Vec<u32>,
+    },
+}
+
+impl Arg {
+    /// See [`Arg::Varying`].
+    pub fn varying(value: u32) -> Self {
+        Self::Varying(value.into())
+    }
+}
+
+impl From<u32> for Arg {
+    fn from(value: u32) -> Self {
+        Self::Int(value.into())
+    }
+}
+
+impl From<u64> for Arg {
+    fn from(value: u64) -> Self {
+        Self::Int(value.cast_signed())
+    }
+}
+
+impl From<bool> for Arg {
+    fn from(value: bool) -> Self {
+        Self::Bool(value)
+    }
+}
+
+impl From<Dtype> for Arg {
+    fn from(dtype: Dtype) -> Self {
+        Self::Dtype(dtype)
+    }
+}
+
+impl From<&Tensor> for Arg {
+    fn from(tensor: &Tensor) -> Self {
+        Self::Tensor(tensor.clone())
+    }
+}
+
+impl<T: Into<Arg>> From<Option<T>> for Arg {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::None, Into::into)
+    }
+}

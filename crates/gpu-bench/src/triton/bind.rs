@@ -1,0 +1,142 @@
+//! Binds a call's arguments to a kernel's parameters by the rules of Triton's JIT, so that the binary is the engine's.
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::Parameter;
+use crate::protocol::Value;
+use crate::{Arg, Call, Dtype, Error, Target};
+
+/// All that decides a binary, beside the source and the compiler.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Job {
+    function: &'static str,
+    arch: u32,
+    bindings: Vec<Binding>,
+    options: Options,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+struct Options {
+    num_warps: u32,
+    num_stages: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    maxnreg: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+enum Binding {
+    Default {},
+    Constant { value: serde_json::Value },
+    RunTime { r#type: String, aligned: bool },
+}
+
+/// The compile job and the run-time arguments. Unless `exact`, varying arguments do not shape the binary.
+pub fn bind(target: &Target, call: &Call, exact: bool) -> Result<(Job, Vec<Value>), Error> {
+    let function = call.function;
+    let parameters = target.functions.get(function);
+    let parameters = parameters.ok_or_else(|| Error::Kernel(format!("this release has no kernel {function}")))?;
+    let mut values = Vec::new();
+    let bindings = parameters.iter().map(|parameter| match call.get(&parameter.name) {
+        Some(arg) => Ok(bind_one(parameter, arg, exact, &mut values)),
+        None if parameter.has_default => Ok(Binding::Default {}),
+        None => Err(Error::Kernel(format!(
+            "this release's {function} has a parameter `{}` that tiletune does not know; \
+             update tiletune, or point --engine-path at a supported release",
+            parameter.name
+        ))),
+    });
+    let bindings = bindings.collect::<Result<_, _>>()?;
+    let maxnreg = Some(call.max_registers).filter(|&limit| limit > 0);
+    let options = Options { num_warps: call.warps, num_stages: call.stages, maxnreg };
+    Ok((Job { function, arch: target.arch(), bindings, options }, values))
+}
+
+fn bind_one(parameter: &Parameter, arg: &Arg, exact: bool, values: &mut Vec<Value>) -> Binding {
+    let constant = |value| Binding::Constant { value };
+    let hinted = !parameter.plain && !parameter.unaligned;
+    let (value, r#type, aligned) = match arg {
+        Arg::None => return constant(json!(null)),
+        Arg::Bool(on) => return constant(json!(on)),
+        Arg::VaryingBool(on) => return constant(json!(*on && exact)),
+        Arg::Dtype(Dtype::Fp8) => return constant(json!("float8e4nv")),
+        Arg::Dtype(dtype) => return constant(json!(dtype.name())),
+        Arg::Tuple(items) => return constant(json!(items)),
+        &Arg::Int(number) | &Arg::Varying(number) => {
+            let specialised = exact || matches!(arg, Arg::Int(_));
+            if parameter.constant || number == 1 && specialised && !parameter.plain {
+                return constant(json!(number));
+            }
+            let width = if i32::try_from(number).is_ok() { "i32" } else { "i64" };
+            (Value::Int(number), width.to_owned(), hinted && specialised && number % 16 == 0)
+        }
+        Arg::Tensor(tensor) => {
+            (Value::Pointer(tensor.spec.name.clone()), format!("*{}", signature_name(tensor.dtype())), hinted)
+        }
+        Arg::Descriptor { tensor, shape, block } => {
+            let value = Value::Descriptor { tensor: tensor.spec.name.clone(), shape: shape.clone() };
+            (value, format!("tensordesc<{}{block:?}>", signature_name(tensor.dtype())), false)
+        }
+    };
+    values.push(value);
+    Binding::RunTime { r#type, aligned }
+}
+
+fn signature_name(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::Bf16 => "bf16",
+        Dtype::F16 => "fp16",
+        Dtype::F32 => "fp32",
+        Dtype::Fp8 => "fp8e4nv",
+        Dtype::I8 => "i8",
+        Dtype::U8 => "u8",
+        Dtype::I32 => "i32",
+        Dtype::I64 => "i64",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tiletune_space::GpuLimits;
+
+    use super::*;
+
+    fn target(parameter: Parameter) -> Target {
+        let functions = [("kernel".to_owned(), vec![Parameter { name: "x".into(), ..parameter }])].into();
+        Target { gpu: GpuLimits::h100(), functions }
+    }
+
+    fn bound(parameter: Parameter, arg: Arg, exact: bool) -> (String, usize) {
+        let call = Call::new("kernel", [1; 3]).arg("x", arg).arg("of_another_release", 7_u32);
+        let (job, values) = bind(&target(parameter), &call, exact).unwrap();
+        (json!(job.bindings[0]).to_string(), values.len())
+    }
+
+    #[test]
+    fn integers_are_specialised_as_the_jit_does() {
+        let (usual, plain) = (Parameter::default, || Parameter { plain: true, ..Parameter::default() });
+        let run_time = |width, aligned| (json!({"type": width, "aligned": aligned}).to_string(), 1);
+        assert_eq!(bound(usual(), Arg::Int(1), false), (r#"{"value":1}"#.into(), 0));
+        assert_eq!(bound(usual(), Arg::Int(0), false), run_time("i32", true));
+        assert_eq!(bound(usual(), Arg::Int(24), false), run_time("i32", false));
+        assert_eq!(bound(usual(), Arg::Int(1 << 31), false), run_time("i64", true));
+        assert_eq!(bound(plain(), Arg::Int(1), true), run_time("i32", false));
+        assert_eq!(bound(plain(), Arg::Int(32), true), run_time("i32", false));
+    }
+
+    #[test]
+    fn one_binary_serves_every_batch_size_until_the_final() {
+        let at = |batch_size, exact| bound(Parameter::default(), Arg::Varying(batch_size), exact);
+        assert!(at(1, false) == at(24, false) && at(24, false) == at(4096, false));
+        assert!(at(1, true) != at(24, true) && at(24, true) != at(4096, true));
+    }
+
+    #[test]
+    fn an_unknown_parameter_is_named_unless_it_has_a_default() {
+        let call = Call::new("kernel", [1; 3]);
+        let error = bind(&target(Parameter::default()), &call, true).unwrap_err();
+        assert!(error.to_string().contains("kernel has a parameter `x`"), "{error}");
+        assert!(bind(&target(Parameter { has_default: true, ..Parameter::default() }), &call, true).is_ok());
+    }
+}

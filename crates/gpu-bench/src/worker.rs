@@ -1,0 +1,134 @@
+//! Child processes that speak JSON lines, and the GPU worker among them.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::PathBuf;
+use std::process::{self, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::Error;
+use crate::protocol::{Ask, Reply};
+
+/// A child that ends when its standard input closes, so that it cannot outlive this process.
+pub(crate) struct Child {
+    process: process::Child,
+    lines: Receiver<String>,
+    last_words: Option<JoinHandle<Option<String>>>,
+}
+
+/// Why there was no answer.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Silence {
+    #[error("it gave no answer in time")]
+    Late,
+    #[error("{0}")]
+    Ended(String),
+}
+
+impl Child {
+    pub fn spawn(command: &mut Command) -> io::Result<Self> {
+        // In a group of its own, Ctrl-C does not reach the child, whose death would be recorded against a candidate.
+        #[cfg(unix)]
+        std::os::unix::process::CommandExt::process_group(command, 0);
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let (stdout, stderr) = process.stdout.take().zip(process.stderr.take()).ok_or(io::ErrorKind::BrokenPipe)?;
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || text_lines(stdout).try_for_each(|line| sender.send(line)));
+        let last_words = Some(thread::spawn(move || text_lines(stderr).filter(|line| !line.is_empty()).last()));
+        Ok(Self { process, lines, last_words })
+    }
+
+    /// A child that cannot be written to has ended, which `receive` reports.
+    pub fn send(&mut self, message: &impl Serialize) {
+        if let (Some(stdin), Ok(mut line)) = (&mut self.process.stdin, serde_json::to_vec(message)) {
+            line.push(b'\n');
+            stdin.write_all(&line).ok();
+        }
+    }
+
+    /// The next answer. Other lines are a library's chatter.
+    pub fn receive<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T, Silence> {
+        let deadline = Instant::now() + limit;
+        loop {
+            match self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(line) => match serde_json::from_str(&line) {
+                    Ok(answer) => return Ok(answer),
+                    Err(_) => continue,
+                },
+                Err(RecvTimeoutError::Timeout) => return Err(Silence::Late),
+                Err(RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        let status = self.process.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
+        Err(Silence::Ended(match self.last_words.take().and_then(|reader| reader.join().ok()?) {
+            Some(words) => format!("{words} ({status})"),
+            None => status,
+        }))
+    }
+}
+
+fn text_lines(pipe: impl io::Read) -> impl Iterator<Item = String> {
+    BufReader::new(pipe).split(b'\n').map_while(Result::ok).map(|line| String::from_utf8_lossy(&line).into_owned())
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.process.kill().ok();
+        self.process.wait().ok();
+    }
+}
+
+/// Something that answers for a GPU.
+pub(crate) trait Link: Send {
+    fn ask(&mut self, ask: &Ask, limit: Duration) -> Result<Reply, Silence>;
+}
+
+impl Link for Child {
+    fn ask(&mut self, ask: &Ask, limit: Duration) -> Result<Reply, Silence> {
+        self.send(ask);
+        self.receive(limit)
+    }
+}
+
+/// Where GPU work runs.
+#[derive(Clone, Debug)]
+pub struct Worker(Place);
+
+#[derive(Clone, Debug)]
+enum Place {
+    Executable(PathBuf),
+    /// A function pointer, so that a program which never asks for this does not link the driver.
+    #[cfg(feature = "cuda")]
+    InProcess(fn() -> Box<dyn Link>),
+}
+
+impl Worker {
+    /// In a child process that calls `serve`, which is replaced when a candidate crashes or hangs it.
+    pub fn executable(path: impl Into<PathBuf>) -> Self {
+        Self(Place::Executable(path.into()))
+    }
+
+    /// In this process. A candidate that leaves a sticky CUDA error then ends the run, and a hang is not caught.
+    #[cfg(feature = "cuda")]
+    pub fn in_process() -> Self {
+        Self(Place::InProcess(|| Box::new(crate::device::Server::default())))
+    }
+
+    pub(crate) fn start(&self) -> Result<Box<dyn Link>, Error> {
+        match &self.0 {
+            Place::Executable(path) => match Child::spawn(&mut Command::new(path)) {
+                Ok(child) => Ok(Box::new(child)),
+                Err(cause) => Err(Error::NoGpu(format!(
+                    "cannot start the GPU worker {}: {cause}; it is installed with the `cuda` feature",
+                    path.display()
+                ))),
+            },
+            #[cfg(feature = "cuda")]
+            Place::InProcess(start) => Ok(start()),
+        }
+    }
+}

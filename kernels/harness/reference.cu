@@ -1,0 +1,143 @@
+// The reference that every kernel is held to, and the comparison with it.
+//
+//   expected[out_row, out_column + j] = before + factor * row_factor[out_row] * (bias[w_row + j] + dot(j))
+//   dot(j) = sum over i < k of A[a_row, a_column + i] * W[group, w_row + j, i]
+//
+// A and W are dequantised element by element and multiplied in fp32, with no tensor core, so nothing is shared with
+// the kernels under test. A block computes 64 x 64 outputs of one `Strip`; a thread computes 4 x 4.
+
+// Row-major values, in groups of `rows_per_group` rows. The layout of `Operand` in reference.rs.
+struct Operand {
+  const void* values;
+  const void* scales;               // One for each block of scale_rows x scale_columns in a group, or null.
+  const unsigned char* zeros;       // One for each scale, or null. For 4-bit values, two rows share a byte.
+  const void* bias;                 // One for each row, or null.
+  Dtype dtype, scale_dtype, bias_dtype;
+  u32 nibbles;                      // Two values in a byte, the even column in the low half.
+  u32 rows_per_group, columns, scale_rows, scale_columns;
+  float zero;                       // Subtracted when there is no `zeros`.
+  u32 unused;
+};
+
+// At most 64 rows that meet the same weights. The layout of `Strip` in reference.rs.
+struct Strip {
+  u32 first, count;  // Its entries in the list of (a_row, out_row) pairs.
+  u32 group, a_column, k, w_row, out_column, n;
+  float factor;
+};
+
+__device__ inline u32 blocks_of(u32 size, u32 block) { return (size - 1) / block + 1; }
+
+// One row of an operand, with the index arithmetic that does not depend on the column done once.
+struct Row {
+  u64 values, scales, zeros;
+  u32 zero_shift;
+
+  __device__ void seek(const Operand& m, u32 group, u32 row) {
+    u64 whole_row = (u64)group * m.rows_per_group + row;
+    u32 scales_per_row = blocks_of(m.columns, m.scale_columns);
+    values = whole_row * m.columns;
+    scales = ((u64)group * blocks_of(m.rows_per_group, m.scale_rows) + row / m.scale_rows) * scales_per_row;
+    zeros = m.nibbles ? whole_row / 2 * scales_per_row : scales;
+    zero_shift = row % 2 * 4;
+  }
+
+  __device__ float at(const Operand& m, u32 column, u32 scale_column) const {
+    u64 index = values + column;
+    float value = m.nibbles ? ((const unsigned char*)m.values)[index / 2] >> index % 2 * 4 & 15
+                            : load(m.values, m.dtype, index);
+    float zero = m.zero;
+    if (m.zeros) zero = m.nibbles ? m.zeros[zeros + scale_column] >> zero_shift & 15 : m.zeros[zeros + scale_column];
+    return m.scales ? (value - zero) * load(m.scales, m.scale_dtype, scales + scale_column) : value;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(256)
+    multiply(Operand a, Operand w, const Strip* strips, const uint2* pairs, const float* row_factors, float* expected,
+             u32 width, u32 accumulates) {
+  const Strip strip = strips[blockIdx.x];
+  const u32 first_column = blockIdx.y * 64, x = threadIdx.x % 16, y = threadIdx.x / 16;
+  if (first_column >= strip.n) return;
+
+  // Rows beyond the edge repeat the last one, and are not stored.
+  Row a_rows[4], w_rows[4];
+#pragma unroll
+  for (u32 i = 0; i < 4; i++) {
+    a_rows[i].seek(a, 0, pairs[strip.first + min(y + 16 * i, strip.count - 1)].x);
+    w_rows[i].seek(w, strip.group, strip.w_row + min(first_column + y + 16 * i, strip.n - 1));
+  }
+
+  __shared__ float a_tile[16][65], w_tile[16][65];
+  float sums[4][4] = {};
+  for (u32 start = 0; start < strip.k; start += 16) {
+    const u32 k = start + x, a_scale = (strip.a_column + k) / a.scale_columns, w_scale = k / w.scale_columns;
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) {
+      a_tile[x][y + 16 * i] = k < strip.k ? a_rows[i].at(a, strip.a_column + k, a_scale) : 0.f;
+      w_tile[x][y + 16 * i] = k < strip.k ? w_rows[i].at(w, k, w_scale) : 0.f;
+    }
+    __syncthreads();
+#pragma unroll
+    for (u32 step = 0; step < 16; step++)
+#pragma unroll
+      for (u32 i = 0; i < 4; i++)
+#pragma unroll
+        for (u32 j = 0; j < 4; j++) sums[i][j] += a_tile[step][y + 16 * i] * w_tile[step][x + 16 * j];
+    __syncthreads();
+  }
+
+#pragma unroll
+  for (u32 i = 0; i < 4; i++)
+#pragma unroll
+    for (u32 j = 0; j < 4; j++) {
+      const u32 row = y + 16 * i, column = first_column + x + 16 * j;
+      if (row >= strip.count || column >= strip.n) continue;
+      const u32 out_row = pairs[strip.first + row].y;
+      float value = sums[i][j] + (w.bias ? load(w.bias, w.bias_dtype, strip.w_row + column) : 0.f);
+      value *= strip.factor * (row_factors ? row_factors[out_row] : 1.f);
+      float* target = expected + (u64)out_row * width + strip.out_column + column;
+      *target = accumulates ? *target + value : value;
+    }
+}
+
+extern "C" __global__ void widen(const void* data, Dtype dtype, u64 count, float* wide) {
+  FOR_EACH_INDEX(index, count) wide[index] = load(data, dtype, index);
+}
+
+// The layout of `Totals` in reference.rs.
+struct Totals {
+  float squared_error, squared_expected, compared, not_finite;
+  float worst;  // The largest error left after allowing each element 1% of its own size.
+};
+
+// Expected row r is output row places[r], or row r if there are no places. An element that the kernel need not write
+// is NaN in `expected`; a row that it need not write has a negative place.
+extern "C" __global__ void compare(const void* output, Dtype dtype, const int* places, const float* expected, u32 rows,
+                                   u32 width, Totals* totals) {
+  float sums[4] = {}, worst = 0.f;
+  for (u32 row = blockIdx.y; row < rows; row += gridDim.y) {
+    const long long place = places ? places[row] : (long long)row;
+    if (place < 0) continue;
+#pragma unroll 4
+    FOR_EACH_INDEX(column, width) {
+      const float want = expected[(u64)row * width + column], got = load(output, dtype, place * width + column);
+      if (isnan(want)) continue;
+      const float error = isfinite(got) ? got - want : 0.f;
+      sums[0] += error * error;
+      sums[1] += want * want;
+      sums[2] += 1.f;
+      sums[3] += isfinite(got) ? 0.f : 1.f;
+      worst = fmaxf(worst, fabsf(error) - 0.01f * fabsf(want));
+    }
+  }
+  for (int lane = 16; lane; lane /= 2) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) sums[i] += __shfl_xor_sync(~0u, sums[i], lane);
+    worst = fmaxf(worst, __shfl_xor_sync(~0u, worst, lane));
+  }
+  if (threadIdx.x % 32 == 0 && sums[2] > 0.f) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) atomicAdd(&totals->squared_error + i, sums[i]);
+    atomicMax((int*)&totals->worst, __float_as_int(worst));  // Floats that are not negative order as integers do.
+  }
+}
