@@ -71,13 +71,33 @@ impl Parser {
                 _ => key.trim(),
             };
             match (digits.parse(), value) {
-                (Ok(batch_size), Value::Object(entry)) => Ok((batch_size, Entry(entry))),
+                (Ok(batch_size), Value::Object(mut entry)) => {
+                    if unquote_numbers(&mut entry) {
+                        json::note(&mut self.quirks, QuirkKind::QuotedNumber, || self.lines.of(&keys()));
+                    }
+                    Ok((batch_size, Entry(entry)))
+                }
                 (Ok(_), _) => Err(self.fault(&keys(), "must hold an object of kernel parameters")),
                 (Err(_), _) => Err(self.fault(&keys(), "is not a batch size, a whole number from 0 to 4294967295")),
             }
         };
         rows.into_iter().map(row).collect()
     }
+}
+
+/// Turns `"64"` into 64 under the keys that are always numbers, and says whether it did. Others, such as Intel's
+/// `grf_mode`, are strings by right.
+fn unquote_numbers(entry: &mut Map<String, Value>) -> bool {
+    let mut any = false;
+    for (key, value) in entry {
+        if let Some(number) = value.as_str().and_then(|text| text.trim().parse::<u32>().ok())
+            && ["BLOCK_", "GROUP_", "SPLIT_", "num_", "maxnreg"].iter().any(|start| key.starts_with(start))
+        {
+            *value = number.into();
+            any = true;
+        }
+    }
+    any
 }
 
 /// The engine finds a section by comparing strings, so only the plain spelling of a shape is one.

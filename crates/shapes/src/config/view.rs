@@ -7,6 +7,9 @@ use super::fields::Field;
 use crate::error::shorten;
 use crate::{Error, MAX_LAYERS, MAX_SIZE};
 
+/// Fields are read once for each layer, so their length is bounded. This is room to name every layer by number.
+const MAX_TEXT_BYTES: usize = 1 << 14;
+
 /// The fields as one layer, or the whole model, sees them. Sizes are at most [`MAX_SIZE`], so a product of two of
 /// them and a small factor cannot overflow.
 #[derive(Clone, Copy)]
@@ -85,7 +88,9 @@ impl<'a> View<'a> {
         let Some((_, value)) = self.config.find(field) else { return Ok(None) };
         let indices: Option<Vec<u64>> = match value {
             Value::Array(items) => items.iter().map(Value::as_u64).collect(),
-            Value::String(text) => text.split_terminator(',').map(|item| item.trim().parse().ok()).collect(),
+            Value::String(text) if text.len() <= MAX_TEXT_BYTES => {
+                text.split_terminator(',').map(|item| item.trim().parse().ok()).collect()
+            }
             _ => value.as_u64().map(|only| vec![only]),
         };
         match indices.filter(|indices| indices.len() <= MAX_LAYERS as usize) {
@@ -110,6 +115,9 @@ impl<'a> View<'a> {
             }
             (found, _) => found.map(|(_, value)| value),
         };
+        if value.and_then(Value::as_str).is_some_and(|text| text.len() > MAX_TEXT_BYTES) {
+            return Err(self.reject(field, &format!("within the limit of {MAX_TEXT_BYTES} bytes")));
+        }
         Ok(value.filter(|value| !value.is_null()))
     }
 

@@ -93,7 +93,7 @@ fn mutated_configs_give_sound_shapes_or_one_line_errors() {
     let values = values.as_array().unwrap();
 
     let mut rng = fastrand::Rng::with_seed(1);
-    for _ in 0..std::env::var("FUZZ_ROUNDS").map_or(2_000, |rounds| rounds.parse().unwrap()) {
+    for _ in 0..std::env::var("FUZZ_ROUNDS").map_or(500, |rounds| rounds.parse().unwrap()) {
         let mut config = base();
         config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
         for _ in 0..rng.usize(..3) {

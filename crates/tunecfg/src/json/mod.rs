@@ -63,13 +63,15 @@ pub enum QuirkKind {
     WholeFloat,
     /// A batch size written as a float, such as `"64.0"`.
     FloatKey,
+    /// A tile size or launch option written as a string, such as `"64"`.
+    QuotedNumber,
 }
 
 impl QuirkKind {
     /// Whether an engine's loader raises on a file with this quirk. If not, the file loads, but the value reaches
-    /// the kernel as a Python float, which is no use as a tile size.
+    /// the kernel as a Python float or string, which is no use as a tile size.
     pub fn stops_loader(self) -> bool {
-        !matches!(self, Self::NonFinite | Self::WholeFloat)
+        !matches!(self, Self::NonFinite | Self::WholeFloat | Self::QuotedNumber)
     }
 }
 
@@ -83,8 +85,9 @@ impl fmt::Display for Quirk {
             QuirkKind::NonFinite => "Infinity or NaN",
             QuirkKind::WholeFloat => "a whole number written as a float",
             QuirkKind::FloatKey => "a batch size written as a float",
+            QuirkKind::QuotedNumber => "a number in quotes",
         };
-        let effect = if self.kind.stops_loader() { "cannot load" } else { "would pass on as a float" };
+        let effect = if self.kind.stops_loader() { "cannot load" } else { "would not read as an integer" };
         write!(f, "line {}: {what}, which an engine {effect}", self.line)
     }
 }
@@ -131,11 +134,8 @@ pub(crate) fn decode_with_lines(bytes: &[u8]) -> Result<(Document, Lines), Error
     }
     let mut quirks = Vec::new();
     let text = to_text(bytes, &mut quirks)?;
-    if text.trim().is_empty() {
-        return Err(Error::malformed(Some(1), "empty, where JSON was expected"));
-    }
-    if text.starts_with("version https://git-lfs") {
-        return Err(Error::malformed(Some(1), "a Git LFS pointer, not the file itself; run `git lfs pull`"));
+    if let Some(reason) = mistaken_for_json(text.trim_start()) {
+        return Err(Error::malformed(Some(1), reason));
     }
     let plain = tidy::tidy(&text, &mut quirks)?;
     let value = serde_json::from_str(&plain).map_err(|error| {
@@ -145,6 +145,17 @@ pub(crate) fn decode_with_lines(bytes: &[u8]) -> Result<(Document, Lines), Error
         Error::malformed(Some(error.line()), format!("not valid JSON: {reason}"))
     })?;
     Ok((Document { value, quirks }, Lines(plain)))
+}
+
+/// What a text is, if it is one of the things that people save by mistake when they mean to save JSON.
+fn mistaken_for_json(text: &str) -> Option<&'static str> {
+    match text {
+        "" => Some("empty, where JSON was expected"),
+        _ if text.starts_with("version https://git-lfs") => Some("a Git LFS pointer, not the file; run `git lfs pull`"),
+        _ if text.starts_with("```") => Some("a Markdown code fence; remove the ``` lines around the JSON"),
+        _ if text.starts_with('<') => Some("a web page, not JSON; save the raw file"),
+        _ => None,
+    }
 }
 
 /// Records a quirk, unless one of its kind is there already.

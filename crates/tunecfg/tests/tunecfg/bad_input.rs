@@ -20,6 +20,7 @@ fn files_as_people_save_them_read_as_clean_ones_and_say_what_was_tolerated() {
         (utf16(CLEAN, u16::to_le_bytes), Some((QuirkKind::Utf16, 1))),
         (utf16(CLEAN, u16::to_be_bytes), Some((QuirkKind::Utf16, 1))),
         (edit("64", "64.0"), Some((QuirkKind::WholeFloat, 2))),
+        (edit("64", "\"64\""), Some((QuirkKind::QuotedNumber, 2))),
         (edit("64", "6.4e1"), Some((QuirkKind::WholeFloat, 2))),
         (edit("\"16\"", "\"16.0\""), Some((QuirkKind::FloatKey, 3))),
         (edit("]}\n", "]},\n"), Some((QuirkKind::TrailingComma, 3))),
@@ -40,7 +41,8 @@ fn infinity_is_written_back_as_it_came() {
 
 #[test]
 fn faults_name_their_cause_and_line() {
-    let cases: [(&[u8], &str); 13] = [
+    let cases: [(&[u8], &str); 14] = [
+        (b"```json\n{}\n```", "line 1: a Markdown code fence"),
         (b" \n", "line 1: empty"),
         (b"[]", "line 1: not a config file"),
         (b"{\n\"1\": {", "line 2: not valid JSON: the text ends inside an object"),

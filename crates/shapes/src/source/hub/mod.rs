@@ -11,9 +11,11 @@ use std::{fs, io};
 
 use hf_hub::{Cache, Repo, RepoType};
 use tiletune_tunecfg::json::{self, Document};
-use ureq::Agent;
 use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
+use ureq::typestate::WithoutBody;
+use ureq::{Agent, Body, RequestBuilder};
 
 use super::{CONFIG, Found, QUANT_FILES};
 use crate::Error;
@@ -95,6 +97,8 @@ impl Hub {
             let download = match download {
                 Ok(download) => download,
                 Err(reason) if file == CONFIG => return Err(refuse(reason)),
+                // An engine that is offline has only the cache to go by, too.
+                Err(_) if self.is_offline => return Ok(None),
                 Err(_) => {
                     unchecked = Some(format!("could not check whether {source} has {file}; going by its {CONFIG}"));
                     return Ok(None);
@@ -148,6 +152,7 @@ impl Hub {
     fn agent(&self) -> Agent {
         let system = rustls_native_certs::load_native_certs().certs;
         let roots = RootCerts::from(system.iter().map(|der| Certificate::from_der(der).to_owned()));
+        #[allow(deprecated, reason = "the post-quantum provider is a large C build, for a few small requests")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(roots).unversioned_rustls_crypto_provider(provider).build())
@@ -162,21 +167,24 @@ impl Hub {
 
     fn download(&self, agent: &Agent, id: &str, repo: &Repo, file: &str) -> Result<Download, String> {
         let revision = self.cached_commit(repo).unwrap_or_else(|| repo.revision().replace('/', "%2F"));
-        let mut request = agent.get(format!("{}/{id}/resolve/{revision}/{file}", self.endpoint));
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
+        let url = format!("{}/{id}/resolve/{revision}/{file}", self.endpoint);
+        let authorised = |request: RequestBuilder<WithoutBody>| match &self.token {
+            Some(token) => request.header("Authorization", format!("Bearer {token}")),
+            None => request,
+        };
         let unreachable = |error: ureq::Error| {
             format!(
                 "{} did not answer ({error}); check the network and HF_ENDPOINT, or give a local path",
                 self.endpoint
             )
         };
-        let mut response = request.call().map_err(unreachable)?;
-        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let commit = as_commit(header("x-repo-commit"));
-        match (response.status().as_u16(), header("x-error-code")) {
+        let mut response = authorised(agent.get(&url)).call().map_err(unreachable)?;
+        let commit = commit_of(&response);
+        match (response.status().as_u16(), header(&response, "x-error-code")) {
             (200, _) => {
+                // Some mirrors name the commit only in answer to HEAD, or only before a redirect.
+                let head = || authorised(agent.head(&url)).config().max_redirects(0).build().call().ok();
+                let commit = commit.or_else(|| commit_of(&head()?));
                 let body = response.body_mut().with_config().limit(json::MAX_BYTES as u64).read_to_vec();
                 Ok(Download { bytes: Some(body.map_err(unreachable)?), commit })
             }
@@ -189,6 +197,14 @@ impl Hub {
             (status, _) => Err(format!("{} answered with status {status}; try again later", self.endpoint)),
         }
     }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> &'a str {
+    response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+fn commit_of(response: &Response<Body>) -> Option<String> {
+    as_commit(header(response, "x-repo-commit"))
 }
 
 /// Only a commit's hash may become part of a cache path.

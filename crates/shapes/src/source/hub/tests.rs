@@ -108,7 +108,7 @@ fn each_failure_says_what_to_do() {
         ("org/missing", "check the spelling"),
         ("org/empty", "has no config.json"),
         ("org/busy", "status 503"),
-        ("org/portal", "not valid JSON"),
+        ("org/portal", "a web page"),
         ("org/down", "check the network"),
     ] {
         let error = mock.find(id, &[]).unwrap_err();
