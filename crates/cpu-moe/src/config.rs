@@ -36,28 +36,46 @@ pub struct Config {
     /// The most tokens whose sums stay in registers, from 1 to 32. AVX-512 VNNI has room for 12, AVX-VNNI for 6 and
     /// the other vector paths for 4. AMX rounds up to 16 or 32.
     pub micro_tile: u32,
+    /// Where weights are fetched to ahead of their use.
+    pub prefetch: Prefetch,
     /// The threads that work, the caller included. A smaller pool lends all it has.
     pub threads: u32,
+}
+
+/// The cache that software prefetches fill.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Prefetch {
+    /// None: fetching ahead is left to the hardware.
+    Off,
+    /// The first level.
+    L1,
+    /// The second level, which on Intel's servers can have more misses in flight.
+    L2,
 }
 
 impl Config {
     /// The untuned config for a shape, on `threads` threads.
     pub fn new(shape: Shape, path: Path, threads: usize) -> Self {
-        // Several tasks for each thread let the fast ones make up for the slow ones.
-        let share = |columns: usize, most: usize| {
-            let even = columns / threads.max(1).saturating_mul(4);
+        // Several tasks for each thread let the fast ones make up for the slow ones. Down tasks are all alike, and each
+        // reads every activation again, so they are fewer.
+        let share = |columns: usize, tasks: usize, most: usize| {
+            let even = columns / threads.max(1) / tasks;
             1 << even.clamp(PANEL, most).ilog2()
         };
         Self {
-            n_block_up_gate: share(shape.intermediate * shape.top_k, 128),
-            n_block_down: share(shape.hidden, 256),
+            n_block_up_gate: share(shape.intermediate * shape.top_k, 4, 128),
+            n_block_down: share(shape.hidden, 2, 256),
             n_block: 128,
             m_block: 256,
-            k_block: 1024,
-            n_block_up_gate_prefi: share(shape.intermediate * shape.top_k, 256),
-            n_block_down_prefi: share(shape.hidden, 256),
+            // A tile unit needs a pass's weights in the first cache. Vectors keep up from the second.
+            k_block: if path == Path::Amx { 1024 } else { 8192 },
+            n_block_up_gate_prefi: share(shape.intermediate * shape.top_k, 4, 256),
+            n_block_down_prefi: share(shape.hidden, 2, 256),
             path,
             micro_tile: path.max_micro_tile() as u32,
+            prefetch: if path == Path::Amx { Prefetch::L2 } else { Prefetch::L1 },
             threads: threads.try_into().unwrap_or(u32::MAX),
         }
     }

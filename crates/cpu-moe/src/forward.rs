@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::AcqRel;
 use half::bf16;
 
 use crate::crew::Crew;
-use crate::kernel::{Kernel, Tiles};
+use crate::kernel::{Kernel, Tiles, fetch};
 use crate::math::{Scale, narrow, silu, widen};
 use crate::memory::{Disjoint, piece, pieces};
 use crate::multiply::Product;
@@ -51,9 +51,6 @@ impl Forward<'_> {
         let (threads, tokens) = (self.config.threads as usize, output.len() / shape.hidden);
         let (gate_up_panels, down_panels) = self.config.task_panels(self.decode);
         routes.sort(batch.ids, batch.weights, shape.top_k, self.served, self.config.m_block as usize);
-        for local in locals.iter().take(threads) {
-            lock(&local.0).gathered_block = None;
-        }
 
         let (values, scales, depth) = (Disjoint::new(inputs), Disjoint::new(input_scales), formats.gate_up.depth);
         let per_task = INPUTS_PER_TASK.div_ceil(depth);
@@ -109,8 +106,8 @@ impl Forward<'_> {
         });
     }
 
-    fn product<'a>(&self, matrix: Matrix<'a>, tiles: Tiles, activations: &'a [i8]) -> Product<'a> {
-        Product { kernel: self.kernel, k_block: self.config.k_block as usize, matrix, tiles, activations }
+    fn product<'a>(&'a self, matrix: Matrix<'a>, tiles: Tiles, activations: &'a [i8]) -> Product<'a> {
+        Product { kernel: self.kernel, config: self.config, matrix, tiles, activations }
     }
 
     fn tiles(&self, rows: usize, depth: usize) -> Tiles {
@@ -133,12 +130,11 @@ impl Forward<'_> {
                 let scale = Scale::of(row, float);
                 let mut sums = [0; DEPTH_STEP];
                 for (index, source) in whole.iter().enumerate() {
-                    let mut line = [0; DEPTH_STEP];
+                    let (source, line) = (*source, &mut lines[index * stride]);
                     for at in 0..DEPTH_STEP {
                         line[at] = scale.quantise(float(source[at]));
                         sums[at] += i32::from(line[at]);
                     }
-                    lines[index * stride] = line;
                 }
                 if !rest.is_empty() {
                     let line = &mut lines[whole.len() * stride];
@@ -177,7 +173,8 @@ impl Forward<'_> {
         let (matrix, pairs) = (formats.gate_up(self.packed, block.slot), &routes.pairs[block.pairs.clone()]);
         let tiles = self.tiles(pairs.len(), formats.gate_up.depth);
 
-        if local.gathered_block.replace(index) != Some(index) {
+        if local.gathered_block != (routes.serial, index) {
+            local.gathered_block = (routes.serial, index);
             let lines = local.gathered.as_chunks_mut::<DEPTH_STEP>().0;
             self.kernel.vectorise(
                 #[inline(always)]
@@ -185,7 +182,10 @@ impl Forward<'_> {
                     for (row, pair) in pairs.iter().enumerate() {
                         let (first, stride) = tiles.lines(row);
                         let source = &inputs.values[pair.token as usize * tiles.depth..][..tiles.depth];
+                        // Rows are too short for the hardware to see the next one coming.
+                        let next = &inputs.values[pairs.get(row + 2).unwrap_or(pair).token as usize * tiles.depth..];
                         for (at, line) in source.as_chunks().0.iter().enumerate() {
+                            fetch::<true>(next.as_ptr().wrapping_add(at * DEPTH_STEP).cast());
                             lines[first + at * stride] = *line;
                         }
                     }

@@ -49,7 +49,7 @@ mod twin;
 mod weights;
 
 pub use batch::Batch;
-pub use config::Config;
+pub use config::{Config, Prefetch};
 pub use error::Error;
 pub use expert::Expert;
 pub use file::{FAMILY, processor_name};

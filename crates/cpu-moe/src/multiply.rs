@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::Config;
 use crate::kernel::{Codes, Kernel, Pass, TILE_ROWS, Tiles};
 use crate::memory::pieces;
 use crate::weights::{Matrix, PANEL};
@@ -9,7 +10,7 @@ use crate::weights::{Matrix, PANEL};
 /// One expert's matrix, and the tokens that go through it.
 pub(crate) struct Product<'a> {
     pub(crate) kernel: Kernel,
-    pub(crate) k_block: usize,
+    pub(crate) config: &'a Config,
     pub(crate) matrix: Matrix<'a>,
     pub(crate) tiles: Tiles,
     pub(crate) activations: &'a [i8],
@@ -26,7 +27,8 @@ impl Product<'_> {
         expanded: &mut [u8],
         afterwards: &[u8],
     ) -> std::slice::ChunksExact<'s, [i32; PANEL]> {
-        let Self { kernel, k_block, matrix, tiles, activations } = *self;
+        let Self { kernel, config, matrix, tiles, activations } = *self;
+        let k_block = config.k_block as usize;
         let rows = tiles.rows.next_multiple_of(TILE_ROWS);
         let sums = &mut sums[..panels.len() * rows];
         let mut session = kernel.begin(&tiles);
@@ -51,6 +53,7 @@ impl Product<'_> {
                     expanded,
                     sums,
                     upcoming,
+                    prefetch: config.prefetch,
                 });
             }
         }

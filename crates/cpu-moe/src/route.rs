@@ -25,6 +25,8 @@ pub(crate) struct Routes {
     pub(crate) pairs: Vec<Pair>,
     /// In order of slot, which is the order in which a token's results are added.
     pub(crate) blocks: Vec<Block>,
+    /// How many chunks have been sorted, this one included.
+    pub(crate) serial: u64,
     cursors: Vec<usize>,
 }
 
@@ -39,6 +41,7 @@ impl Routes {
     /// A counting sort. `served` says which slots this layer computes; any other id is skipped.
     pub(crate) fn sort(&mut self, ids: &[i64], weights: &[f32], top_k: usize, served: &[bool], m_block: usize) {
         let slot_of = |id: i64| usize::try_from(id).ok().filter(|&slot| served.get(slot) == Some(&true));
+        self.serial += 1;
         self.cursors.clear();
         self.cursors.resize(served.len(), 0);
         for slot in ids.iter().copied().filter_map(slot_of) {

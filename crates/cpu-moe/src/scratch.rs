@@ -88,8 +88,8 @@ impl Extent {
 pub(crate) struct Local {
     /// The inputs of one block, in tiles.
     pub(crate) gathered: Buffer<i8>,
-    /// Which block that is.
-    pub(crate) gathered_block: Option<usize>,
+    /// Which block that is, by [`Routes::serial`] and index.
+    pub(crate) gathered_block: (u64, usize),
     pub(crate) sums: Buffer<[i32; PANEL]>,
     pub(crate) expanded: Buffer<u8>,
     /// The weighted sums of a down task: `[token][panel]`.

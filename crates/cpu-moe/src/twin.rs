@@ -5,7 +5,7 @@ use half::bf16;
 use crate::kernel::Kernel;
 use crate::math::{Scale, narrow, silu};
 use crate::weights::{BIAS, Code, HALF_PANEL, Matrix, PANEL};
-use crate::{Batch, Config, Expert, Layer, Options, Path, Pool, Quant, Shape};
+use crate::{Batch, Config, Expert, Layer, Options, Path, Pool, Prefetch, Quant, Shape};
 
 fn level(matrix: Matrix<'_>, panel: usize, column: usize, k: usize) -> i32 {
     let byte = matrix.weights(panel, 0..matrix.format.depth)[(k / 4 * HALF_PANEL + column % HALF_PANEL) * 4 + k % 4];
@@ -84,6 +84,7 @@ fn random_config(rng: &mut fastrand::Rng) -> Config {
         n_block_down_prefi: block(32),
         path: Path::Portable,
         micro_tile: rng.u32(1..=32),
+        prefetch: [Prefetch::Off, Prefetch::L1, Prefetch::L2][rng.usize(..3)],
         threads: rng.u32(1..=4),
     }
 }

@@ -20,9 +20,10 @@ mod vector;
 use std::ops::Range;
 
 use self::portable::Portable;
+pub(crate) use self::prefetch::fetch;
 use self::vector::Simd;
 use crate::weights::{DEPTH_STEP, PANEL};
-use crate::{Error, Path};
+use crate::{Error, Path, Prefetch};
 
 /// A tile unit reads and writes this many tokens at a time, so buffers leave room for rounding up to it.
 pub(crate) const TILE_ROWS: usize = 16;
@@ -87,6 +88,7 @@ pub(crate) struct Pass<'a> {
     pub(crate) sums: &'a mut [[i32; PANEL]],
     /// The weights of the pass after this one, to be fetched meanwhile.
     pub(crate) upcoming: &'a [u8],
+    pub(crate) prefetch: Prefetch,
 }
 
 impl Pass<'_> {

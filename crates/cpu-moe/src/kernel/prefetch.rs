@@ -1,46 +1,85 @@
-//! Fetches the next pass's weights at an even pace during this one.
+//! Asks for weights before they are needed, at an even pace.
 //!
-//! Only the first tile of a pass reads new weights. Left to the hardware, memory would idle during the other tiles and
-//! the multiplier would idle during the first.
+//! Only the first sweep of a pass reads new weights. Left to the hardware, memory would idle during the other sweeps
+//! and the multiplier would idle during the first. So a pass of several sweeps fetches all of the next pass's weights.
+//! A pass of one sweep is a plain stream, and only stays a little ahead of itself.
 
-use crate::weights::LINE;
+use super::Pass;
+use super::vector::STRETCH;
+use crate::Prefetch;
+use crate::weights::{LINE, PANEL};
 
+/// How far ahead a stream fetches: 30 GB/s times a memory latency of 130 ns.
+const LEAD_BYTES: usize = 4096;
+
+/// A cursor over two runs of memory, one after the other.
 #[derive(Clone, Copy)]
-pub(super) struct Prefetch {
+pub(super) struct Fetcher {
     next: *const u8,
     end: *const u8,
+    then: [*const u8; 2],
     bytes_per_step: usize,
+    level: Prefetch,
 }
 
-impl Prefetch {
-    /// Spreads `bytes` over `steps` calls of [`Self::step`].
+impl Fetcher {
+    /// For `sweeps` sweeps over the depths of `pass`, each of which calls [`Self::step`] once for each [`STRETCH`].
     #[inline(always)]
-    pub(super) fn new(bytes: &[u8], steps: usize) -> Self {
-        let range = bytes.as_ptr_range();
-        Self { next: range.start, end: range.end, bytes_per_step: bytes.len().div_ceil(steps).next_multiple_of(LINE) }
+    pub(super) fn new(pass: &Pass<'_>, sweeps: usize) -> Self {
+        let Pass { weights, upcoming, prefetch: level, .. } = *pass;
+        let header_bytes = 4 * PANEL + pass.codes.map_or(0, |codes| codes.bytes.len());
+        let (first, then): (&[u8], &[u8]) = match (level, sweeps) {
+            (Prefetch::Off, _) => (&[], &[]),
+            (_, 1) => {
+                (&weights[LEAD_BYTES.min(weights.len())..], &upcoming[..upcoming.len().min(header_bytes + LEAD_BYTES)])
+            }
+            _ => (upcoming, &[]),
+        };
+        let steps = sweeps * pass.depths.len() / STRETCH;
+        let bytes_per_step = (first.len() + then.len()).div_ceil(steps).next_multiple_of(LINE);
+        let (first, then) = (first.as_ptr_range(), then.as_ptr_range());
+        Self { next: first.start, end: first.end, then: [then.start, then.end], bytes_per_step, level }
     }
 
     #[inline(always)]
     pub(super) fn step(&mut self) {
+        if self.next >= self.end {
+            [self.next, self.end] = self.then;
+            self.then[0] = self.end;
+        }
         let stop = self.next.wrapping_add(self.bytes_per_step).min(self.end);
+        match self.level {
+            Prefetch::L1 => self.advance::<true>(stop),
+            _ => self.advance::<false>(stop),
+        }
+    }
+
+    #[inline(always)]
+    fn advance<const FIRST_LEVEL: bool>(&mut self, stop: *const u8) {
         while self.next < stop {
-            fetch(self.next);
+            fetch::<FIRST_LEVEL>(self.next);
             self.next = self.next.wrapping_add(LINE);
         }
     }
 }
 
+/// Starts to load a cache line into the first or the second level. Any address will do.
 #[inline(always)]
-fn fetch(line: *const u8) {
-    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+pub(crate) fn fetch<const FIRST_LEVEL: bool>(line: *const u8) {
     #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if FIRST_LEVEL { _mm_prefetch::<_MM_HINT_T0>(line.cast()) } else { _mm_prefetch::<_MM_HINT_T1>(line.cast()) }
     }
-    // SAFETY: every AArch64 processor has the instruction, and it never faults.
     #[cfg(target_arch = "aarch64")]
+    // SAFETY: every AArch64 processor has the instruction, and it never faults.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        std::arch::asm!(
+            "prfm pldl{}keep, [{}]",
+            const if FIRST_LEVEL { 1 } else { 2 }, in(reg) line,
+            options(nostack, readonly, preserves_flags),
+        );
     }
     let _ = line;
 }

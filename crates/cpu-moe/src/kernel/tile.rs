@@ -6,8 +6,8 @@
 //! A last tile with fewer tokens is multiplied whole. Its spare rows read whatever follows and land in spare sums,
 //! which costs less than changing the registers' shape.
 
-use super::prefetch::Prefetch;
-use super::vector::{STRETCH, Simd, expand_all};
+use super::prefetch::Fetcher;
+use super::vector::{Simd, expand_all};
 use super::{Pass, TILE_ROWS};
 use crate::weights::{DEPTH_STEP, PANEL};
 
@@ -29,12 +29,12 @@ pub(super) trait TileUnit {
 /// The machine must have the instructions of `S`, and the pass must be in bounds.
 pub(super) unsafe fn run<U: TileUnit, S: Simd>(unit: &mut U, mut pass: Pass<'_>) {
     let sweeps = pass.tiles.count() + usize::from(pass.codes.is_some());
-    let mut prefetch = Prefetch::new(pass.upcoming, sweeps * pass.depths.len() / STRETCH);
+    let mut fetcher = Fetcher::new(&pass, sweeps);
     let weights = match pass.codes {
         None => pass.weights.as_ptr(),
         Some(codes) => {
             // SAFETY: the caller's promises are the ones it needs.
-            unsafe { expand_all::<S>(&mut pass, codes, &mut prefetch) };
+            unsafe { expand_all::<S>(&mut pass, codes, &mut fetcher) };
             pass.expanded.as_ptr()
         }
     };
@@ -51,8 +51,8 @@ pub(super) unsafe fn run<U: TileUnit, S: Simd>(unit: &mut U, mut pass: Pass<'_>)
         // SAFETY: the sums were just sliced to whole registers, and the activations end in enough slack.
         unsafe {
             match tile.len() > TILE_ROWS {
-                true => sweep.run::<U, true>(unit, &mut prefetch),
-                false => sweep.run::<U, false>(unit, &mut prefetch),
+                true => sweep.run::<U, true>(unit, &mut fetcher),
+                false => sweep.run::<U, false>(unit, &mut fetcher),
             }
         }
     }
@@ -72,7 +72,7 @@ impl Sweep {
     /// # Safety
     /// The pointers must be valid for 16 tokens, or for 32 if `TALL`.
     #[inline(always)]
-    unsafe fn run<U: TileUnit, const TALL: bool>(&self, unit: &mut U, prefetch: &mut Prefetch) {
+    unsafe fn run<U: TileUnit, const TALL: bool>(&self, unit: &mut U, fetcher: &mut Fetcher) {
         let (upper, lower) = (self.sums, self.sums.wrapping_add(TILE_ROWS * STRIDE));
         // SAFETY: `lower` and the second 16 tokens are only touched if `TALL`.
         unsafe {
@@ -97,7 +97,7 @@ impl Sweep {
                 unit.load::<4>(activations, DEPTH_STEP);
                 unit.load::<6>(weights, STRIDE);
                 unit.dot::<0, 4, 6>();
-                prefetch.step();
+                fetcher.step();
                 unit.load::<7>(weights.add(ROW_BYTES), STRIDE);
                 unit.dot::<1, 4, 7>();
                 if TALL {
@@ -105,7 +105,7 @@ impl Sweep {
                     unit.dot::<2, 5, 6>();
                     unit.dot::<3, 5, 7>();
                 }
-                prefetch.step();
+                fetcher.step();
             }
             unit.store::<0>(upper, STRIDE);
             unit.store::<1>(upper.add(ROW_BYTES), STRIDE);

@@ -6,7 +6,7 @@
 //! int4 is expanded in registers by the first tile of tokens. If more tiles follow, it also stores what it expanded,
 //! and they run as int8.
 
-use super::prefetch::Prefetch;
+use super::prefetch::Fetcher;
 use super::{Codes, Pass};
 use crate::weights::{DEPTH_STEP, HALF_PANEL, PANEL};
 
@@ -82,9 +82,8 @@ struct Operands {
 /// # Safety
 /// The machine must have the instructions of `S`, and the pass must be in bounds.
 pub(super) unsafe fn run<S: Simd>(pass: Pass<'_>) {
-    let Pass { tiles, activations, depths, weights, codes, expanded, sums, upcoming } = pass;
-    let calls = tiles.count() * (HALF_PANEL / S::LANES);
-    let mut prefetch = Prefetch::new(upcoming, calls * depths.len() / STRETCH);
+    let mut fetcher = Fetcher::new(&pass, pass.tiles.count() * (HALF_PANEL / S::LANES));
+    let Pass { tiles, activations, depths, weights, codes, expanded, sums, .. } = pass;
     let Codes { bytes: code_bytes, group_shift } = codes.unwrap_or(Codes { bytes: &[], group_shift: 0 });
     let expanded = expanded.as_mut_ptr();
     for tile in tiles.each() {
@@ -106,13 +105,13 @@ pub(super) unsafe fn run<S: Simd>(pass: Pass<'_>) {
                 _ => select::<S, INT8>(tile.len()),
             };
             // SAFETY: the kernel is the one for this tile's height and the form of these weights.
-            unsafe { kernel(&operands, &mut prefetch) };
+            unsafe { kernel(&operands, &mut fetcher) };
         }
     }
 }
 
 #[inline(always)]
-fn select<S: Simd, const FORM: u8>(rows: usize) -> unsafe fn(&Operands, &mut Prefetch) {
+fn select<S: Simd, const FORM: u8>(rows: usize) -> unsafe fn(&Operands, &mut Fetcher) {
     macro_rules! among {
         ($($rows:literal)*) => {
             match rows {
@@ -127,7 +126,7 @@ fn select<S: Simd, const FORM: u8>(rows: usize) -> unsafe fn(&Operands, &mut Pre
 /// # Safety
 /// As for [`run`], and the operands must be those of a tile of `ROWS` tokens.
 #[expect(clippy::needless_range_loop, reason = "constant indices keep the arrays in registers")]
-unsafe fn micro_kernel<S: Simd, const FORM: u8, const ROWS: usize>(operands: &Operands, prefetch: &mut Prefetch) {
+unsafe fn micro_kernel<S: Simd, const FORM: u8, const ROWS: usize>(operands: &Operands, fetcher: &mut Fetcher) {
     // SAFETY: the pointers move through exactly the depths of the pass, whose bounds the caller vouches for.
     unsafe {
         S::enter(
@@ -141,7 +140,7 @@ unsafe fn micro_kernel<S: Simd, const FORM: u8, const ROWS: usize>(operands: &Op
                         sums[row] = [S::load(home(row, 0)), S::load(home(row, 1))];
                     }
                 }
-                let mut ahead = *prefetch;
+                let mut ahead = *fetcher;
                 let mut k = operands.k_start;
                 while k < operands.k_end {
                     ahead.step();
@@ -171,7 +170,7 @@ unsafe fn micro_kernel<S: Simd, const FORM: u8, const ROWS: usize>(operands: &Op
                     let skipped = if k.is_multiple_of(DEPTH_STEP) { (ROWS - 1) * DEPTH_STEP } else { 0 };
                     activations = activations.add(STRETCH + skipped);
                 }
-                *prefetch = ahead;
+                *fetcher = ahead;
                 for row in 0..ROWS {
                     S::store(home(row, 0), sums[row][0]);
                     S::store(home(row, 1), sums[row][1]);
@@ -181,12 +180,12 @@ unsafe fn micro_kernel<S: Simd, const FORM: u8, const ROWS: usize>(operands: &Op
     }
 }
 
-/// Expands the int4 weights of a pass into `pass.expanded`, with one step of `prefetch` for each [`STRETCH`].
+/// Expands the int4 weights of a pass into `pass.expanded`, with one step of `fetcher` for each [`STRETCH`].
 ///
 /// # Safety
 /// As for [`run`].
 #[cfg(any(test, target_arch = "x86_64"))]
-pub(super) unsafe fn expand_all<S: Simd>(pass: &mut Pass<'_>, codes: Codes<'_>, prefetch: &mut Prefetch) {
+pub(super) unsafe fn expand_all<S: Simd>(pass: &mut Pass<'_>, codes: Codes<'_>, fetcher: &mut Fetcher) {
     let (levels, expanded, depths) = (pass.weights.as_ptr(), pass.expanded.as_mut_ptr(), pass.depths.clone());
     // SAFETY: `quad` stays within the depths of the pass, for which both buffers and the codes have room.
     unsafe {
@@ -194,7 +193,7 @@ pub(super) unsafe fn expand_all<S: Simd>(pass: &mut Pass<'_>, codes: Codes<'_>, 
             #[inline(always)]
             || {
                 for (stretch, k) in depths.step_by(STRETCH).enumerate() {
-                    prefetch.step();
+                    fetcher.step();
                     for lane in (0..HALF_PANEL).step_by(S::LANES) {
                         let grids = S::grids(codes.bytes.as_ptr().add((k >> codes.group_shift) * PANEL + 2 * lane));
                         for quad in stretch * STRETCH / 4..(stretch + 1) * STRETCH / 4 {

@@ -4,20 +4,24 @@ use tiletune_space::{AxisValue, Estimate, Rejection, Space};
 
 use super::Task;
 use crate::weights::{DEPTH_STEP, HALF_PANEL, PANEL};
-use crate::{Config, Path};
+use crate::{Config, Path, Prefetch};
 
-/// Journals keep these numbers, so a new path gets a new one.
-const PATH_NUMBERS: [Path; 5] = [Path::Portable, Path::Avx2, Path::AvxVnni, Path::Avx512Vnni, Path::Amx];
+/// Numbers the variants of an enum by their place in a list. Journals keep the numbers, so new variants go last.
+macro_rules! axis_value {
+    ($kind:ident: $($variant:ident),*) => {
+        impl AxisValue for $kind {
+            fn to_u32(self) -> u32 {
+                [$(Self::$variant),*].iter().take_while(|&&variant| variant != self).count() as u32
+            }
 
-impl AxisValue for Path {
-    fn to_u32(self) -> u32 {
-        (0..).zip(PATH_NUMBERS).find_map(|(number, path)| (path == self).then_some(number)).unwrap_or(u32::MAX)
-    }
-
-    fn from_u32(number: u32) -> Option<Self> {
-        PATH_NUMBERS.get(number as usize).copied()
-    }
+            fn from_u32(number: u32) -> Option<Self> {
+                [$(Self::$variant),*].get(number as usize).copied()
+            }
+        }
+    };
 }
+axis_value!(Path: Portable, Avx2, AvxVnni, Avx512Vnni, Amx);
+axis_value!(Prefetch: Off, L1, L2);
 
 /// Powers of two from `least` to `most`, up to the first that covers `side`.
 fn doublings(least: usize, most: usize, side: usize) -> Vec<u32> {
@@ -46,9 +50,10 @@ pub(super) fn build(task: &Task, tokens: u32) -> Space<Config> {
         paths.iter().flat_map(|path| [2, 3, 4].map(|quarters| path.max_micro_tile() as u32 * quarters / 4));
     let threads = (1..=4).map(|quarters| (task.threads * quarters).div_ceil(4) as u32);
 
-    let grid = |matters: bool, values: &[u32], default: u32| match matters {
-        true => [values, &[default]].concat(),
-        false => vec![default],
+    // The default stands in for the value that covers a whole side, if it is larger still: the two would run alike.
+    let grid = |matters: bool, values: &[u32], default: u32| {
+        let distinct = values.len().saturating_sub(values.iter().all(|&value| value < default).into());
+        [&values[..if matters { distinct } else { 0 }], &[default]].concat()
     };
     let limit = task.threads;
     Space::new(default)
@@ -63,6 +68,7 @@ pub(super) fn build(task: &Task, tokens: u32) -> Space<Config> {
         .axis("n_block_down_prefi", grid(!decode, &down, default.n_block_down_prefi), |c| &mut c.n_block_down_prefi)
         .axis("micro_tile", grid(!decode, &micro_tiles.collect::<Vec<_>>(), default.micro_tile), |c| &mut c.micro_tile)
         .axis("path", paths, |c| &mut c.path)
+        .axis("prefetch", [Prefetch::Off, Prefetch::L1, Prefetch::L2], |c| &mut c.prefetch)
         .axis("threads", threads.chain([default.threads]), |c| &mut c.threads)
         .require(move |config, _| admit(config, limit))
         .estimate({
