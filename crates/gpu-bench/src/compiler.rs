@@ -129,7 +129,7 @@ impl Compiler {
         known.insert((package.to_owned(), source), lifted.clone());
         let version = self.triton_version().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         Ok(Program {
-            target: Target { gpu: gpu.clone(), functions: lifted.functions.clone() },
+            target: Target { functions: lifted.functions.clone(), ..Target::new(gpu.clone()) },
             digest: cache::digest(lifted.source.as_bytes()),
             folder: self.shared.cache_dir.join(format!("triton_{version}")),
             lifted,

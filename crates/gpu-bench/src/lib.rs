@@ -22,6 +22,7 @@ mod triton;
 mod worker;
 
 pub use bench::{Bench, Spent};
+pub use cache::digest;
 pub use check::{Check, Matrix, Piece};
 pub use compiler::{CompileTotals, Compiler, Program};
 #[cfg(feature = "cuda")]

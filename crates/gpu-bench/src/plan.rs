@@ -53,17 +53,24 @@ pub struct Target {
     /// The device.
     pub gpu: GpuLimits,
     pub(crate) functions: BTreeMap<String, Vec<Parameter>>,
+    pub(crate) any_release: bool,
 }
 
 impl Target {
     /// A device alone, for a search that compiles nothing.
     pub fn new(gpu: GpuLimits) -> Self {
-        Self { gpu, functions: BTreeMap::new() }
+        Self { gpu, functions: BTreeMap::new(), any_release: false }
+    }
+
+    /// Takes every function to have every parameter, which gives a family's widest space.
+    pub fn of_any_release(self) -> Self {
+        Self { any_release: true, ..self }
     }
 
     /// Whether `function` exists and has this parameter.
     pub fn takes(&self, function: &str, parameter: &str) -> bool {
-        self.functions.get(function).is_some_and(|all| all.iter().any(|each| each.name == parameter))
+        self.any_release
+            || self.functions.get(function).is_some_and(|all| all.iter().any(|each| each.name == parameter))
     }
 
     /// Whether the device is SM 9.0.
@@ -96,8 +103,8 @@ impl Work {
         Self { bytes: bits / 8.0, operations: 2.0 * rows * n * k, eight_bit: input_bits == 8 }
     }
 
-    /// A rough least time on this GPU. It sets how many launches make a sample.
-    pub(crate) fn floor_us(&self, gpu: &GpuLimits) -> f64 {
+    /// A rough least time on this GPU, from its peak rates.
+    pub fn floor_us(&self, gpu: &GpuLimits) -> f64 {
         // A Hopper SM does 4096 16-bit operations a clock.
         let rate = f64::from(gpu.sm_count) * gpu.clock_hz * if self.eight_bit { 8192.0 } else { 4096.0 };
         1e6 * f64::max(self.bytes / gpu.memory_bytes_per_s, self.operations / rate)

@@ -104,7 +104,7 @@ mod tests {
 
     fn target(parameter: Parameter) -> Target {
         let functions = [("kernel".to_owned(), vec![Parameter { name: "x".into(), ..parameter }])].into();
-        Target { gpu: GpuLimits::h100(), functions }
+        Target { functions, ..Target::new(GpuLimits::h100()) }
     }
 
     fn bound(parameter: Parameter, arg: Arg, exact: bool) -> (String, usize) {

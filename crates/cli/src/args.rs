@@ -1,0 +1,165 @@
+//! The commands.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use tiletune::Job;
+
+use crate::job::Flags;
+
+/// Tunes the kernels of LLM inference engines, and writes the config files that they load.
+#[derive(Parser)]
+#[command(name = "tiletune", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the shapes, batch sizes and file names that a model calls for
+    #[command(
+        after_help = "Example:\n  tiletune plan --model DeepSeek-V3 --tp-size 8 --engine vllm --device-name 'NVIDIA H100 80GB HBM3'"
+    )]
+    Plan(Flags),
+
+    /// Search, verify, and merge the winners into the save folder. The same command resumes
+    #[command(
+        after_help = "Examples:\n  tiletune tune --model DeepSeek-V3 --tp-size 8\n  tiletune tune cpu-moe --qlen 1 32"
+    )]
+    Tune {
+        #[command(flatten)]
+        flags: Flags,
+        #[command(flatten)]
+        search: SearchFlags,
+    },
+
+    /// Time the tuned config, or else the default, beside the default
+    #[command(after_help = "Example:\n  tiletune bench w8a8-block --engine vllm --shape 4608x7168")]
+    Bench {
+        #[command(flatten)]
+        flags: Flags,
+        /// Also time the entries of this config file, or the winners of this landscape
+        #[arg(long, value_name = "FILE")]
+        against: Option<PathBuf>,
+    },
+
+    /// Fill the binary cache with no GPU, for `tune --cached-triton` on another machine
+    #[command(
+        after_help = "Example:\n  tiletune compile --model Mixtral-8x7B --tp-size 2 --engine vllm --device-name 'NVIDIA H100 80GB HBM3'"
+    )]
+    Compile {
+        #[command(flatten)]
+        flags: Flags,
+        /// Configs to compile for each shape; give `tune` the same number [default: 24]
+        #[arg(long, value_name = "CONFIGS")]
+        budget: Option<usize>,
+    },
+
+    /// Print the entry that the engine would take from a file
+    #[command(
+        after_help = "Example:\n  tiletune lookup tuned/E=8,N=7168,device_name=NVIDIA_H100_80GB_HBM3.json --batch-size 100"
+    )]
+    Lookup(Lookup),
+
+    /// Join the save folders of several runs or shards
+    #[command(after_help = "Example:\n  tiletune merge shard-0 shard-1 --save-dir tuned")]
+    Merge {
+        /// Save folders. Where two have measured the same entry, the later wins
+        #[arg(required = true, value_name = "DIR")]
+        folders: Vec<PathBuf>,
+        /// Where the merged files go
+        #[arg(long, default_value = "tuned", value_name = "DIR")]
+        save_dir: PathBuf,
+    },
+
+    /// Run the real search on a recorded space, with no GPU
+    #[command(after_help = "Example:\n  tiletune replay w8a8-block_N4608_K7168.csv --seed 1 --budget 64")]
+    Replay {
+        /// A landscape, whose name gives the family and shape
+        csv: PathBuf,
+        /// Draws the search's choices
+        #[arg(long, default_value_t = 0)]
+        seed: u64,
+        /// The most configs to try
+        #[arg(long, default_value_t = 96, value_name = "CONFIGS")]
+        budget: usize,
+    },
+}
+
+#[derive(Args)]
+pub struct Lookup {
+    /// A config file
+    pub file: PathBuf,
+    /// In tokens; for LoRA, the chunk size
+    #[arg(long, alias = "qlen", value_name = "M")]
+    pub batch_size: u32,
+    /// Which of a MoT file's shapes
+    #[arg(long, value_name = "NxK", value_parser = shape)]
+    pub shape: Option<[u32; 2]>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Search")]
+pub struct SearchFlags {
+    /// The most configs to try for each shape [default: 32 to 96, by family]
+    #[arg(long, value_name = "CONFIGS")]
+    budget: Option<usize>,
+    /// Aim to end within this time, by trying fewer configs. Every final is still held
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    time_limit: Option<Duration>,
+    /// Try every config at every batch size
+    #[arg(long, conflicts_with = "budget")]
+    exhaustive: bool,
+    /// Search exhaustively, and record each shape's landscape in this folder for `replay`
+    #[arg(long, value_name = "DIR", conflicts_with = "budget")]
+    record: Option<PathBuf>,
+    /// Measure again what the journal already holds
+    #[arg(long)]
+    fresh: bool,
+    /// Replace entries measured for another model or dtype that has the same file name
+    #[arg(long)]
+    force: bool,
+    /// How long one candidate may keep the GPU at one batch size
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "30")]
+    trial_timeout: Duration,
+}
+
+impl SearchFlags {
+    pub fn apply(self, mut job: Job) -> Job {
+        let search = &mut job.search;
+        (search.budget, search.time_limit, search.trial_timeout) = (self.budget, self.time_limit, self.trial_timeout);
+        (search.exhaustive, search.record, search.fresh) = (self.exhaustive, self.record, self.fresh);
+        job.force = self.force;
+        job
+    }
+}
+
+impl Cli {
+    /// Parses the process's arguments, or exits with help or a usage error.
+    pub fn read() -> Self {
+        // The original scripts have `-tp`, which is neither a short flag nor a long one.
+        let respell = |argument: OsString| match argument.to_str().and_then(|text| text.strip_prefix("-tp")) {
+            Some(rest) if rest.is_empty() || rest.starts_with('=') => format!("--tp-size{rest}").into(),
+            _ => argument,
+        };
+        Self::parse_from(std::env::args_os().map(respell))
+    }
+}
+
+pub fn shape(text: &str) -> Result<[u32; 2], String> {
+    let sizes = text.split_once(['x', 'X']).and_then(|(n, k)| Some([n.parse().ok()?, k.parse().ok()?]));
+    sizes.ok_or_else(|| "a shape is the output width by the input width, such as 4608x7168".into())
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    const YEAR: f64 = 365.0 * 86400.0;
+    let seconds = text.trim_end_matches('s').parse().ok().filter(|&seconds: &f64| seconds > 0.0 && seconds < YEAR);
+    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it takes a number of seconds above 0".into())
+}

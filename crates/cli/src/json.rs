@@ -1,0 +1,52 @@
+//! The output of `--json`.
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+use tiletune::{Entry, Family, Measurement, Replay, Report, TaskReport};
+
+pub fn render(value: &impl Serialize) -> String {
+    format!("{:#}\n", json!(value))
+}
+
+pub fn report(report: &Report) -> String {
+    let results = report.tasks.iter().flat_map(|task| task.measurements.iter().map(move |each| result(task, each)));
+    let tasks = report.tasks.iter().map(|TaskReport { task, conditions, configs, rejections, .. }| {
+        joined(json!(task), json!({"conditions": conditions, "configs": configs, "rejections": rejections}))
+    });
+    render(&json!({
+        "elapsed_s": report.timeline.elapsed_s,
+        "results": results.collect::<Vec<_>>(),
+        "tasks": tasks.collect::<Vec<_>>(),
+        "skipped": report.plan.skipped,
+        "notes": report.plan.notes,
+        "failures": report.failures().collect::<Vec<_>>(),
+        "timeline": report.timeline,
+    }))
+}
+
+fn result(TaskReport { task, conditions, .. }: &TaskReport, measurement: &Measurement) -> Value {
+    let mut result =
+        joined(json!({"family": task.family, "engine": task.engine, "file": task.file}), json!(measurement));
+    if task.family != Family::LoraCsgmv {
+        result["tokens_per_s"] = json!(1e6 * f64::from(measurement.batch_size) / measurement.time_us);
+    }
+    joined(result, json!({"shape": task.shape, "triton_version": conditions.get("triton")}))
+}
+
+fn joined(first: Value, second: Value) -> Value {
+    let fields = |value| if let Value::Object(fields) = value { fields } else { Map::new() };
+    fields(first).into_iter().chain(fields(second)).collect()
+}
+
+pub fn replay(replay: &Replay) -> String {
+    let by_size = |value: fn(&tiletune::ReplayChoice) -> Value| -> Value {
+        replay.choices.iter().map(|choice| (choice.batch_size.to_string(), value(choice))).collect()
+    };
+    render(&json!({
+        "evaluated": replay.evaluated,
+        "choices": by_size(|choice| json!(choice.config.iter().cloned().collect::<Entry>())),
+        "regrets": by_size(|choice| json!(choice.regret)),
+        "mean_regret": replay.mean_regret,
+        "worst_regret": replay.worst_regret,
+    }))
+}

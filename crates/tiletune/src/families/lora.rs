@@ -1,0 +1,109 @@
+//! Shrink and expand for each layer that LoRA adapts.
+
+use serde_json::json;
+use tiletune_lora_csgmv::Lora;
+use tiletune_shapes::{MAX_SIZE, Model};
+use tiletune_tunecfg::{Layout, LoraKernel};
+
+use super::{Draft, Scope};
+use crate::Error;
+use crate::run::{Backend, Engined};
+
+/// Each chunk size is a binary of its own, so a config costs four compiles.
+const BUDGET: usize = 40;
+
+struct Adapted {
+    name: String,
+    input: u32,
+    slices: Vec<u32>,
+    count: Option<u32>,
+}
+
+pub fn drafts(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
+    let job = scope.job;
+    let rank = job.lora.rank.ok_or_else(|| Error::usage("lora-csgmv needs --rank, the server's --max-lora-rank"))?;
+    if let Some(size) = job.batch_sizes.iter().find(|size| !size.is_power_of_two() || !(16..=256).contains(*size)) {
+        return Err(Error::usage(format!("{size} is no LoRA chunk size; those are powers of two from 16 to 256")));
+    }
+    let layers = match scope.model {
+        Some(model) => of_model(model, scope)?,
+        None if job.overrides.num_heads.is_some() => of_model(&Model::from_overrides(&job.overrides)?, scope)?,
+        None => assumed(scope)?,
+    };
+    scope.notes.push(
+        "SGLang uses chunks over 16 only with --max-lora-chunk-size, and csgmv is its default --lora-backend".into(),
+    );
+
+    let mut drafts = Vec::new();
+    for kernel in [LoraKernel::Shrink, LoraKernel::Expand] {
+        for Adapted { name, input, slices, count } in &layers {
+            let mut lora = Lora::new(kernel, *input, slices.clone(), rank);
+            (lora.dtype, lora.total_tokens) = (scope.activations()?, job.lora.total_tokens);
+            let k = if kernel == LoraKernel::Shrink { *input } else { lora.output() };
+            let mut shape =
+                json!({"kernel": kernel.to_string(), "K": k, "R": rank, "S": slices.len(), "dtype": lora.dtype.name()});
+            if kernel == LoraKernel::Expand {
+                shape["slices"] = json!(slices);
+            }
+            let workload = workload(&lora);
+            let backend = Backend::gpu(Engined { workload, binaries_per_config: 3.0, ..Engined::new(lora, BUDGET) });
+            let draft = scope.draft(format!("{kernel} K={k} R={rank} S={}", slices.len()), shape, backend);
+            drafts.push(Draft { layers: vec![name.clone()], count: *count, ..draft });
+        }
+    }
+    Ok(drafts)
+}
+
+fn workload(lora: &Lora) -> String {
+    let batches = |chunk_size| lora.batches(chunk_size).iter().map(u32::to_string).collect::<Vec<_>>().join(" + ");
+    match lora.total_tokens {
+        Some(tokens) => format!("{tokens} tokens"),
+        None => {
+            let each = lora.standard_batch_sizes().into_iter().map(|size| format!("{} at {size}", batches(size)));
+            format!("tokens at each chunk size: {}", each.collect::<Vec<_>>().join(", "))
+        }
+    }
+}
+
+fn of_model(model: &Model, scope: &Scope) -> Result<Vec<Adapted>, Error> {
+    let layers = model.lora_layers(scope.parallel)?.into_iter();
+    Ok(layers
+        .map(|layer| Adapted { name: layer.kind.to_string(), input: layer.k, slices: layer.slices, count: layer.count })
+        .collect())
+}
+
+/// The layers that SGLang's own tuner assumes from a hidden size alone, split over the ranks.
+fn assumed(scope: &mut Scope) -> Result<Vec<Adapted>, Error> {
+    let (job, tp) = (scope.job, scope.parallel.tp());
+    let hidden = job.overrides.hidden_size.ok_or_else(|| Error::usage("lora-csgmv needs --model or --hidden-size"))?;
+    if let Some(size) = [Some(hidden), job.overrides.intermediate_size]
+        .into_iter()
+        .flatten()
+        .find(|size| !(1..=MAX_SIZE).contains(size))
+    {
+        return Err(Error::usage(format!("{size} is no layer's width; sizes run from 1 to {MAX_SIZE}")));
+    }
+    let qkv = job.lora.qkv_output_dim.unwrap_or(4 * hidden);
+    let mlp = job.overrides.intermediate_size.unwrap_or(3 * hidden);
+    if !qkv.is_multiple_of(4 * tp) || !mlp.is_multiple_of(tp) {
+        return Err(Error::usage(format!(
+            "a QKV width of {qkv} in quarters and an MLP width of {mlp} must divide by --tp-size {tp}"
+        )));
+    }
+    scope.notes.push(format!(
+        "assumed from --hidden-size {hidden}: Q is {} wide, K and V {} each, and the MLP {mlp}; \
+         --qkv-output-dim, --intermediate-size or --model give the real sizes",
+        qkv / 2,
+        qkv / 4
+    ));
+    let (query, key, mlp) = (qkv / 2 / tp, qkv / 4 / tp, mlp / tp);
+    let layers = [
+        ("qkv", hidden, vec![query, key, key]),
+        ("o", query, vec![hidden]),
+        ("gate_up", hidden, vec![mlp, mlp]),
+        ("down", mlp, vec![hidden]),
+    ];
+    Ok(layers
+        .map(|(name, input, slices)| Adapted { name: name.into(), input, slices, count: job.overrides.num_layers })
+        .into())
+}

@@ -1,0 +1,135 @@
+//! What this machine has: a Python, engines and GPUs. Each is looked for only when it is needed, and once.
+
+use std::path::PathBuf;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use tiletune_gpu_bench::{Compiler, Gpu, Python};
+use tiletune_space::GpuLimits;
+
+use crate::{Engine, Error, Family, Job};
+
+pub struct Machine<'a> {
+    job: &'a Job,
+    python: OnceLock<Result<Python, String>>,
+    gpus: OnceLock<Result<Gpus, String>>,
+}
+
+/// The visible GPUs of the first one's kind.
+struct Gpus {
+    limits: GpuLimits,
+    unused: Mutex<Vec<Gpu>>,
+    others: Vec<String>,
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(job: &'a Job) -> Self {
+        Self { job, python: OnceLock::new(), gpus: OnceLock::new() }
+    }
+
+    fn python(&self) -> Result<&Python, Error> {
+        let probe = || Python::probe(&self.job.python, &self.job.cache_dir).map_err(|error| error.to_string());
+        self.python.get_or_init(probe).as_ref().map_err(Error::new)
+    }
+
+    pub fn compiler(&self) -> Result<Compiler, Error> {
+        let (python, job) = (self.python()?.clone(), self.job);
+        Ok(match &job.cached_triton {
+            Some(version) => Compiler::cache_only(python, &job.cache_dir, version),
+            None => Compiler::new(python, &job.cache_dir, job.compile_jobs)?,
+        })
+    }
+
+    /// The version for SGLang's folders, if the job or the machine has one.
+    pub fn triton_version(&self) -> Option<String> {
+        let stated = self.job.triton_version.clone().or_else(|| self.job.cached_triton.clone());
+        stated.or_else(|| self.python().ok()?.triton_version().map(str::to_owned))
+    }
+
+    /// The folder of an engine's package.
+    pub fn package(&self, engine: Engine) -> Result<PathBuf, Error> {
+        let name = engine.package().ok_or_else(|| Error::new(format!("{engine} has no Python package")))?;
+        let Some(path) = &self.job.engine_path else {
+            return self.python()?.package(name).map(PathBuf::from).ok_or_else(|| {
+                let python = self.job.python.display();
+                Error::new(format!(
+                    "{python} has no {engine}; name its Python with --python, or its source with --engine-path"
+                ))
+            });
+        };
+        let unreadable = |cause| Error::new(format!("cannot read --engine-path {}: {cause}", path.display()));
+        let path = path.canonicalize().and_then(|path| path.read_dir().map(|_| path)).map_err(unreadable)?;
+        let nested = [path.join(name), path.join("python").join(name)].into_iter().find(|folder| folder.is_dir());
+        // An engine that was asked for by name may be a bare folder of its source files.
+        let bare = || (path.ends_with(name) || self.job.engine == Some(engine)).then(|| path.clone());
+        nested.or_else(bare).ok_or_else(|| Error::new(format!("{} holds no {engine}", path.display())))
+    }
+
+    /// The engine to tune a GPU family on. The inner error is why there is none.
+    pub fn engine(&self, family: Family) -> Result<Result<Engine, Error>, Error> {
+        let choices = family.engines().iter().map(|engine| engine.as_str()).collect::<Vec<_>>().join(" or ");
+        let no_native = format!("tiletune has no native kernel for {family} yet");
+        let installed = || family.engines().iter().copied().filter(|&engine| self.package(engine).is_ok());
+        Ok(match self.job.engine {
+            Some(engine) if family.engines().contains(&engine) => Ok(engine),
+            Some(Engine::Native) => Err(Error::new(format!("{no_native}; use --engine {choices}"))),
+            Some(engine) => Err(Error::usage(format!("{engine} has no {family} kernel; use --engine {choices}"))),
+            None => match installed().collect::<Vec<_>>()[..] {
+                [engine] => Ok(engine),
+                [] => Err(Error::new(format!(
+                    "{choices} is not installed (see --python, --engine-path), and {no_native}"
+                ))),
+                _ => {
+                    return Err(Error::usage(format!("several engines have {family}; choose with --engine {choices}")));
+                }
+            },
+        })
+    }
+
+    fn gpus(&self) -> Result<&Gpus, Error> {
+        let find = || {
+            let job = self.job;
+            let all = Gpu::all(&job.worker, job.seed, job.search.trial_timeout).map_err(|error| error.to_string())?;
+            let limits = all[0].limits().clone();
+            let (alike, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|gpu| gpu.limits().name == limits.name);
+            let others = others.iter().map(|gpu| format!("GPU {} ({})", gpu.ordinal(), gpu.limits().name)).collect();
+            Ok(Gpus { limits, unused: Mutex::new(alike), others })
+        };
+        self.gpus.get_or_init(find).as_ref().map_err(Error::new)
+    }
+
+    /// The GPUs to work on, and the names of those that are of another kind.
+    pub fn take_gpus(&self) -> Result<(Vec<Gpu>, &[String]), Error> {
+        let gpus = self.gpus()?;
+        Ok((std::mem::take(&mut gpus.unused.lock().unwrap_or_else(PoisonError::into_inner)), &gpus.others))
+    }
+
+    /// The GPU that files are named for. Unless something will be `measured`, its name is enough.
+    pub fn device(&self, measured: bool) -> Result<GpuLimits, Error> {
+        let mut limits = match &self.job.device_name {
+            Some(name) if !measured => nominal(name),
+            _ => self.gpus()?.limits.clone(),
+        };
+        limits.name = self.job.device_name.clone().unwrap_or(limits.name);
+        Ok(limits)
+    }
+}
+
+/// The architecture of a GPU that is known only by name, with the H100's rates. An unknown one has capability 0.0.
+pub fn nominal(name: &str) -> GpuLimits {
+    const KINDS: [(&[&str], (u32, u32), u32); 6] = [
+        (&["H100", "H200", "H800", "H20", "GH200"], (9, 0), 227),
+        (&["A100", "A800", "A30"], (8, 0), 163),
+        (&["A10", "A10G", "A40", "A5000", "A6000", "3090"], (8, 6), 99),
+        (&["L4", "L20", "L40", "L40S", "4090", "ADA"], (8, 9), 99),
+        (&["B200", "GB200"], (10, 0), 227),
+        (&["5090"], (12, 0), 99),
+    ];
+    let upper = name.to_uppercase();
+    let named = |models: &[&str]| upper.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| models.contains(&word));
+    let (capability, shared_kib) =
+        KINDS.iter().find(|kind| named(kind.0)).map_or(((0, 0), 48), |kind| (kind.1, kind.2));
+    let mut limits = GpuLimits::h100();
+    (limits.name, limits.compute_capability) = (name.to_owned(), capability);
+    (limits.shared_bytes_per_block, limits.shared_bytes_per_sm) = (shared_kib << 10, (shared_kib + 1) << 10);
+    limits
+}

@@ -1,0 +1,128 @@
+//! What a run tells its caller, while it goes and when it ends.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Entry, Plan, Task};
+
+/// Something that happened during a run. Events may come from several threads.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// Every task has passed its checks, and the work begins.
+    #[non_exhaustive]
+    Started {
+        /// The tasks.
+        plan: &'a Plan,
+        /// A rough forecast, for an empty cache and journal.
+        expected_s: f64,
+    },
+    /// A task has taken a step.
+    #[non_exhaustive]
+    Progress {
+        /// Which.
+        task: &'a Task,
+        /// What it is doing, in a word or two.
+        phase: String,
+        /// The part of it that is done, from 0 to 1.
+        done: f64,
+    },
+    /// A task has ended, and its file is saved.
+    Finished(&'a TaskReport),
+    /// Something that may spoil the results, though the run goes on.
+    Warning(String),
+}
+
+/// The result of [`tune`](crate::tune), [`bench`](crate::bench) or [`compile`](crate::compile).
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// What was to be done.
+    pub plan: Plan,
+    /// One for each task, in the plan's order.
+    pub tasks: Vec<TaskReport>,
+    /// Where the time went.
+    pub timeline: Timeline,
+}
+
+impl Report {
+    /// Everything that was asked for and not done, one line each. All else has been saved.
+    pub fn failures(&self) -> impl Iterator<Item = String> {
+        self.tasks.iter().flat_map(|report| report.failures.iter().map(|failure| format!("{}: {failure}", report.task)))
+    }
+}
+
+/// What came of one task.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TaskReport {
+    /// The task.
+    pub task: Task,
+    /// The device, the kernel's source, the compiler and the workload that the times hold for.
+    pub conditions: BTreeMap<String, String>,
+    /// One for each batch size that has a verified config, ascending.
+    pub measurements: Vec<Measurement>,
+    /// The configs tried, or compiled; 0 if the journal already had the result.
+    pub configs: usize,
+    /// How many trials were not timed, by reason.
+    pub rejections: BTreeMap<String, usize>,
+    /// What could not be done.
+    pub failures: Vec<String>,
+}
+
+impl TaskReport {
+    pub(crate) fn new(task: &Task) -> Self {
+        let (conditions, rejections) = Default::default();
+        Self { task: task.clone(), conditions, measurements: Vec::new(), configs: 0, rejections, failures: Vec::new() }
+    }
+}
+
+/// A config's time at one batch size, beside its rivals' from the same interleaved run. Journals store this.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// In tokens; for LoRA, the chunk size.
+    pub batch_size: u32,
+    /// The entry.
+    pub config: Entry,
+    /// False when [`bench`](crate::bench) found no tuned entry, and timed the default.
+    pub tuned: bool,
+    /// The median time in microseconds.
+    pub time_us: f64,
+    /// The spread of the samples.
+    pub spread_us: f64,
+    /// The output's error relative to the reference.
+    pub error: f64,
+    /// The default config's time, if it ran.
+    pub default_us: Option<f64>,
+    /// The time of the entry that the engine had before, or ships, if there was one and it ran.
+    pub previous_us: Option<f64>,
+    /// The time of the entry from [`Job::against`](crate::Job::against).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub against_us: Option<f64>,
+    /// Gigabytes a second, counting each distinct byte once.
+    pub gb_per_s: f64,
+    /// Billions of operations a second.
+    pub gop_per_s: f64,
+}
+
+/// Where a run's time went, in seconds. With several GPUs, their parts are added up.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Timeline {
+    /// The whole run.
+    pub elapsed_s: f64,
+    /// Starting devices, and making data and references.
+    pub preparing_s: f64,
+    /// A GPU standing idle until a binary was ready.
+    pub waiting_s: f64,
+    /// Checking and timing.
+    pub measuring_s: f64,
+    /// Compiling, summed over the cores. It overlaps the rest.
+    pub compile_core_s: f64,
+    /// Binaries compiled.
+    pub compiled: usize,
+    /// Binaries found in the cache.
+    pub cached: usize,
+}

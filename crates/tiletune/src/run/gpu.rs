@@ -1,0 +1,266 @@
+//! Running a task on an engine's kernel.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use tiletune_gpu_bench::{Bench, Compiler, Kernel, Program, Target};
+use tiletune_space::{Point, Rejection, Space};
+use tiletune_tune::{Journal, Problem, Settings};
+use tiletune_tunecfg::{FileName, Layout};
+
+use super::contest::{self, Contest};
+use super::{Mode, Station};
+use crate::machine::nominal;
+use crate::planner::Planned;
+use crate::store::{Sheet, Tables};
+use crate::{Entry, Error, Event, Table, TaskReport};
+
+/// The configs that `compile` builds by default. It builds the final's binaries for each, which a search does not.
+const COMPILED_AHEAD: usize = 24;
+
+/// A GPU task of any family.
+pub trait GpuTask: Send + Sync {
+    fn layout(&self) -> &dyn Layout;
+    fn check(&self, station: &mut Station, planned: &Planned) -> Result<f64, Error>;
+    fn run(&self, station: &mut Station, planned: &Planned, report: &mut TaskReport) -> Result<(), Error>;
+}
+
+/// An engine's kernel, with what its family knows about tuning it.
+pub struct Engined<K> {
+    pub kernel: K,
+    pub budget: usize,
+    /// For the forecast.
+    pub binaries_per_config: f64,
+    /// What is timed, where the shape does not say.
+    pub workload: String,
+    pub companion: Option<Companion<K>>,
+}
+
+/// Another file whose entries take part in this task's launches.
+pub struct Companion<K> {
+    pub name: FileName,
+    /// Whether it is tuned first, so that a change in it unsettles this task.
+    pub leads: bool,
+    pub pair: fn(K, Option<&Table>) -> Result<K, Error>,
+}
+
+impl<K> Engined<K> {
+    pub fn new(kernel: K, budget: usize) -> Self {
+        Self { kernel, budget, binaries_per_config: 1.0, workload: String::new(), companion: None }
+    }
+}
+
+/// A task with its files read and its kernel lifted.
+struct Ready<'a, K: Kernel> {
+    kernel: &'a K,
+    compiler: &'a Compiler,
+    program: &'a Program,
+    contest: &'a Contest<'a, K::Config>,
+    problems: &'a [Problem],
+    settings: Settings,
+    /// The companion's entries.
+    beside: &'a str,
+}
+
+impl<K: Kernel + Layout + Clone> Engined<K> {
+    fn with_ready<T>(
+        &self,
+        station: &mut Station,
+        planned: &Planned,
+        then: impl FnOnce(&mut Station, Ready<K>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let (job, machine, mode) = (station.job, station.machine, station.mode);
+        let compiler = station.compiler.ok_or_else(|| Error::new("a GPU task needs a compiler"))?;
+        let gpu = station.gpu.as_ref().map_or_else(|| nominal(&planned.device), |gpu| gpu.limits().clone());
+        if gpu.compute_capability.0 < 8 {
+            return Err(Error::new(format!(
+                "{} is not known to have SM 8.0 or later, which these kernels need",
+                gpu.name
+            )));
+        }
+        let package = machine.package(planned.task.engine)?;
+        let program = compiler.program(&package, self.kernel.source(), &gpu)?;
+
+        let (mut kernel, mut beside) = (self.kernel.clone(), String::new());
+        if let Some(companion) = &self.companion {
+            let tables = Tables::find(job, planned, Some(&package), &companion.name, None)?;
+            kernel = (companion.pair)(kernel, tables.in_force())?;
+            beside = digest(tables.in_force());
+        }
+        let sheet = Sheet::open(job, planned, &kernel, Some(&package))?;
+        let mut fingerprint = contest::fingerprint(&sheet, &gpu.name)
+            .with("kernel", program.digest())
+            .with("triton", compiler.triton_version())
+            .with("workload", &self.workload);
+        if self.companion.as_ref().is_some_and(|companion| companion.leads) {
+            fingerprint = fingerprint.with("beside", &beside);
+        }
+
+        let (written, work) = (&|size, config: &K::Config| kernel.entry(size, config), &|size| {
+            let work = kernel.work(size);
+            (work.bytes, work.operations)
+        });
+        let space = kernel.space(program.target());
+        let whole = Contest { sheet: &sheet, space: &space, fingerprint, written, work };
+        let problems =
+            planned.task.batch_sizes.iter().map(|&size| whole.problem(size)).collect::<Result<Vec<_>, _>>()?;
+        let ahead = mode == Mode::Compile || job.cached_triton.is_some();
+        let mut settings = contest::settings(&sheet, if ahead { COMPILED_AHEAD } else { self.budget });
+        let narrowed;
+        let contest = if ahead && mode != Mode::Bench {
+            // Both machines must list the same configs, so both rank them for the GPU as it is known by name.
+            let mut target = program.target().clone();
+            target.gpu = nominal(&planned.device);
+            settings.hints = promising(&kernel, &target, &problems, settings.budget);
+            narrowed = only(space.clone(), &settings.hints);
+            Contest { space: &narrowed, fingerprint: whole.fingerprint.with("configs", "compiled ahead"), ..whole }
+        } else {
+            let shipped = sheet.tables.shipped.iter().flat_map(|table| table.iter().map(|(_, entry)| entry));
+            let earlier = station.winners.get(&planned.task.family).into_iter().flatten();
+            settings.hints = earlier.chain(shipped).filter_map(|entry| whole.point(entry)).collect();
+            whole
+        };
+        settings.time_limit = station.time_limit;
+        let (kernel, program, contest, problems, beside) = (&kernel, &program, &contest, &problems[..], &beside[..]);
+        then(station, Ready { kernel, compiler, program, contest, problems, settings, beside })
+    }
+
+    /// Compiling runs on all cores while the GPU measures, so the slower of the two sets the pace.
+    fn forecast(&self, ready: &Ready<K>, mode: Mode) -> f64 {
+        const COMPILE_S: f64 = 0.6;
+        let gpu = &ready.program.target().gpu;
+        let sizes = ready.problems.len() as f64;
+        let configs = match mode {
+            Mode::Bench => 0.0,
+            _ if ready.settings.exhaustive => ready.contest.space.size() as f64,
+            _ => ready.settings.budget as f64,
+        };
+        let binaries =
+            self.binaries_per_config * (configs * if mode == Mode::Compile { 3.0 } else { 1.0 } + 1.5 * sizes);
+        let floors_s: f64 =
+            ready.problems.iter().map(|each| 1e-6 * ready.kernel.work(each.batch_size).floor_us(gpu)).sum();
+        let measuring_s = (0.5 * configs + 80.0) * (2.5 * floors_s + 0.6e-3 * sizes);
+        let compiling_s = binaries * COMPILE_S / ready.compiler.jobs() as f64;
+        1.5 + if mode == Mode::Compile {
+            compiling_s
+        } else {
+            compiling_s.max(measuring_s) + 0.5 * compiling_s.min(measuring_s)
+        }
+    }
+}
+
+impl<K: Kernel + Layout + Clone> GpuTask for Engined<K> {
+    fn layout(&self) -> &dyn Layout {
+        &self.kernel
+    }
+
+    fn check(&self, station: &mut Station, planned: &Planned) -> Result<f64, Error> {
+        self.with_ready(station, planned, |station, ready| {
+            let Contest { sheet, space, fingerprint, .. } = ready.contest;
+            if station.mode == Mode::Tune {
+                sheet.check_owner(&Journal::read(sheet.journal_path())?, sheet.tables.saved.as_ref(), fingerprint)?;
+            }
+            if let Some(gpu) = &mut station.gpu {
+                Bench::new(ready.kernel, space, ready.problems, ready.program, ready.compiler, gpu)?;
+            }
+            Ok(self.forecast(&ready, station.mode))
+        })
+    }
+
+    fn run(&self, station: &mut Station, planned: &Planned, report: &mut TaskReport) -> Result<(), Error> {
+        self.with_ready(station, planned, |station, ready| {
+            let Ready { kernel, compiler, program, contest, problems, ref settings, beside } = ready;
+            report.conditions.extend(contest.fingerprint.iter().map(|(name, fact)| (name.into(), fact.into())));
+            let events = station.events;
+            let tell = |phase: String, done| events(Event::Progress { task: &planned.task, phase, done });
+            let Some(gpu) = &mut station.gpu else {
+                tell("compiling".into(), 0.0);
+                return fill_cache(&ready, report);
+            };
+            let ordinal = gpu.ordinal();
+            let mut bench =
+                Bench::new(kernel, contest.space, problems, program, compiler, gpu)?.patient(settings.exhaustive);
+            let done = if station.mode == Mode::Bench {
+                contest.bench(
+                    &planned.task.batch_sizes,
+                    &Entry::new(),
+                    &mut bench,
+                    &mut |done| tell("timing".into(), done),
+                    report,
+                )
+            } else {
+                let mut progress =
+                    |at: tiletune_tune::Progress| tell(at.phase.to_string(), at.done as f64 / at.total.max(1) as f64);
+                contest.tune(problems, settings, beside, &mut bench, &mut progress, report)
+            };
+            let spent = bench.spent();
+            station.timeline.preparing_s += spent.preparing.as_secs_f64();
+            station.timeline.waiting_s += spent.waiting.as_secs_f64();
+            station.timeline.measuring_s += spent.measuring.as_secs_f64();
+            if spent.others_bytes > 0 && !std::mem::replace(&mut station.warned_busy, true) {
+                let gib = spent.others_bytes as f64 / f64::from(1 << 30);
+                events(Event::Warning(format!(
+                    "another process holds {gib:.1} GiB of GPU {ordinal}; if it is busy, these times are off"
+                )));
+            }
+            done
+        })
+    }
+}
+
+fn digest(table: Option<&Table>) -> String {
+    let entries = table.iter().flat_map(|table| table.iter()).map(|(size, entry)| format!("{size}{entry}"));
+    tiletune_gpu_bench::digest(entries.collect::<String>().as_bytes())
+}
+
+/// The defaults and incumbents, then each batch size's best by the cost model in turn, up to `budget` configs.
+fn promising<K: Kernel>(kernel: &K, target: &Target, problems: &[Problem], budget: usize) -> Vec<Point> {
+    let space = kernel.space(target);
+    let ranked = |problem: &Problem| {
+        let predicted = |point: Point| {
+            let estimate = space.predict(&point, problem.batch_size).ok()??;
+            Some((estimate.us() * estimate.build_cost().powf(0.1), point))
+        };
+        let mut points: Vec<_> = space.points().filter_map(predicted).collect();
+        points.sort_by(|a, b| a.0.total_cmp(&b.0));
+        points.truncate(budget);
+        points
+    };
+    let rankings: Vec<_> = problems.iter().map(ranked).collect();
+    let baselines = problems.iter().flat_map(|problem| [&problem.default, &problem.incumbent]);
+    let best = (0..budget).flat_map(|rank| rankings.iter().filter_map(move |points| Some(&points.get(rank)?.1)));
+    let mut seen = HashSet::new();
+    let mut points: Vec<Point> = baselines.filter(|&point| seen.insert(point)).cloned().collect();
+    let room = budget.saturating_sub(points.len());
+    points.extend(best.filter(|&point| seen.insert(point)).take(room).cloned());
+    points
+}
+
+fn only<C: Clone + Send + Sync + 'static>(space: Space<C>, points: &[Point]) -> Space<C> {
+    let (axes, points) = (space.clone(), Arc::new(points.iter().cloned().collect::<HashSet<_>>()));
+    space.require(move |config, _| match points.contains(&axes.point(config)) {
+        true => Ok(()),
+        false => Err(Rejection::new("it was not compiled ahead")),
+    })
+}
+
+fn fill_cache<K: Kernel>(ready: &Ready<K>, report: &mut TaskReport) -> Result<(), Error> {
+    let (space, target) = (ready.contest.space, ready.program.target());
+    let cells =
+        ready.problems.iter().flat_map(|problem| ready.settings.hints.iter().map(|point| (problem.batch_size, point)));
+    let cells: Vec<_> = cells.filter(|&(size, point)| space.admit(point, size).is_ok()).collect();
+    let plans: Vec<_> =
+        cells.iter().map(|&(size, point)| ready.kernel.plan(target, size, &space.config(point))).collect();
+    let failures = ready.compiler.fill(ready.program, &plans)?;
+    report.configs = ready.settings.hints.len();
+    for reason in failures.iter().flatten() {
+        *report.rejections.entry(format!("build failed: {reason}")).or_default() += 1;
+    }
+    for size in ready.problems.iter().map(|problem| problem.batch_size) {
+        let mut own = cells.iter().zip(&failures).filter(|((at, _), _)| *at == size).map(|(_, failure)| failure);
+        if own.all(Option::is_some) {
+            report.failures.push(format!("no config compiled at batch size {size}"));
+        }
+    }
+    Ok(())
+}
