@@ -12,7 +12,7 @@ use std::collections::HashSet;
 use tiletune_space::{Point, Space};
 
 use crate::{Error, Evaluator, Problem, Progress, Settings, Summary};
-use pool::Pool;
+use pool::{AnySpace, Pool};
 use trials::Trials;
 
 /// Finds the fastest config of `space` for each of `problems`, which are the batch sizes of one shape.
@@ -47,16 +47,15 @@ pub fn search<C: Clone>(
 }
 
 /// Like [`search`], over the `listed` points in place of the grid if there are any. No other point is ever requested.
-pub(crate) fn search_among<C: Clone>(
-    space: &Space<C>,
+pub(crate) fn search_among(
+    space: &dyn AnySpace,
     listed: Option<&[Point]>,
     problems: &[Problem],
     settings: &Settings,
     evaluator: &mut dyn Evaluator,
     progress: &mut dyn FnMut(Progress),
 ) -> Result<Summary, Error> {
-    let predict = |point: &Point, batch_size| space.predict(point, batch_size);
-    let mut pool = Pool::new(space, &predict, listed, settings)?;
+    let mut pool = Pool::new(space, listed, settings)?;
     let mut trials = Trials::new(problems, evaluator, progress);
     screen::run(&mut pool, &mut trials, settings)?;
     finals::run(&pool, trials, settings)

@@ -96,7 +96,7 @@ impl Record {
 
 /// Whether an unterminated last line is the start of a record. After a power cut it may end in zeros.
 pub(super) fn is_torn(line: &[u8]) -> bool {
-    let written = line.split(|&byte| byte == 0).next().unwrap_or_default();
+    let written = &line[..line.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
     let whole = serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok();
     !whole && (written.starts_with(OPENING) || OPENING.starts_with(written))
 }

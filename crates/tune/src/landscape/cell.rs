@@ -23,6 +23,14 @@ pub(super) fn is_blank(cell: &str) -> bool {
     ["", "-", "na", "n/a", "#n/a", "nan", "null", "none"].iter().any(|blank| cell.eq_ignore_ascii_case(blank))
 }
 
+/// Whether the cell is a number whose comma can only be a decimal mark. That of `1,234` could also group thousands.
+pub(super) fn proves_decimal_comma(cell: &str) -> bool {
+    let digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
+    cell.split_once(',').is_some_and(|(whole, fraction)| {
+        digits(whole) && digits(fraction) && (fraction.len() != 3 || whole.len() > 3 || whole == "0")
+    })
+}
+
 /// Reads numbers, with the decimal mark that a file uses.
 #[derive(Clone, Copy)]
 pub(super) struct Numbers {
@@ -30,18 +38,6 @@ pub(super) struct Numbers {
 }
 
 impl Numbers {
-    /// Finds the decimal mark from a file's numeric cells. `1,234` alone could be either a fraction or a thousand, so
-    /// a comma counts only if some cell proves it.
-    pub fn of<'a>(mut cells: impl Iterator<Item = &'a str>) -> Self {
-        let proves = |cell: &str| {
-            let digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
-            cell.split_once(',').is_some_and(|(whole, fraction)| {
-                digits(whole) && digits(fraction) && (fraction.len() != 3 || whole.len() > 3 || whole == "0")
-            })
-        };
-        Self { decimal_comma: cells.any(proves) }
-    }
-
     /// A finite number that is not negative.
     pub fn real(self, cell: &str) -> Option<f64> {
         let number: f64 = match self.decimal_comma {

@@ -30,10 +30,9 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Landscape, Fault> {
     let (line, header) = records.next().ok_or((None, "the header is empty".to_owned()))??;
     let layout = Layout::new(&header).map_err(|message| (Some(line), message))?;
 
-    let mut numbers = Numbers { decimal_comma: false };
-    for (_, record) in table.records().flatten().take(MAX_ROWS) {
-        numbers.decimal_comma |= Numbers::of(layout.numeric_cells(&record)).decimal_comma;
-    }
+    let mut all = table.records().flatten().take(MAX_ROWS);
+    let decimal_comma = all.any(|(_, record)| layout.numeric_cells(&record).any(cell::proves_decimal_comma));
+    let numbers = Numbers { decimal_comma };
 
     let mut rows: Vec<Row> = Vec::new();
     let mut seen: HashMap<Vec<u32>, (u64, usize)> = HashMap::new();
@@ -155,11 +154,13 @@ impl<'a> Layout<'a> {
             .flatten()
             .chain(quick.values().chain(finals.values()).copied())
             .collect();
-        // A column with no name is a spreadsheet's margin or a data frame's index.
-        let parameters: Vec<usize> =
-            (0..status).filter(|index| !names[*index].is_empty() && !results.contains(index)).collect();
+        // Unknown columns after `status` are remarks, unless the columns have been reordered. A column with no name is
+        // a spreadsheet's margin or a data frame's index.
+        let reordered = status == 0 || results.iter().any(|&index| index < status);
+        let is_parameter = |index: &usize| *index != status && !names[*index].is_empty() && !results.contains(index);
+        let parameters: Vec<usize> = (0..if reordered { names.len() } else { status }).filter(is_parameter).collect();
         if parameters.is_empty() {
-            return Err("the config's columns must come before `status`".to_owned());
+            return Err("there are no columns for the config".to_owned());
         }
         if quick.is_empty() {
             return Err("there is no `quick_M` column, such as `quick_16`".to_owned());

@@ -40,6 +40,7 @@ impl Landscape {
                 )
             });
             row.default_for.extend(problems.iter().filter(|p| p.default == point).map(|p| p.batch_size));
+            row.default_for.sort_unstable();
             row
         });
         let rows = rows.collect();

@@ -3,8 +3,6 @@
 //! It models a config's slowness: the logarithm of its time over the best time, compressed so that the slow configs,
 //! whose exact times do not matter, cannot dominate the fit. The cost model is the prior mean.
 
-use std::collections::HashMap;
-
 use tiletune_space::Estimate;
 
 use super::gaussian::{Process, Site};
@@ -29,15 +27,19 @@ const FAILED: f32 = 1.0;
 const HOPELESS: f32 = 1.0;
 /// So is one that takes more than this many typical compiles.
 const COSTLY: f32 = 4.0;
-/// A config could win if it is predicted within this many deviations of the best.
+/// A config could win if it is predicted within `MARGIN` and this many deviations of the best. The margin is wide
+/// because a reading costs far less than the compile before it; without it, distorted cost models lost twice as much.
 const DOUBT: f32 = 2.5;
-/// The expected error of a cost model in slowness, and the spread of slowness when there is none.
-const SCALE_WITH_PRIOR: f32 = 0.12;
-const SCALE_WITHOUT_PRIOR: f32 = 0.2;
-/// The noise of one reading as a share of that scale: about 1% of the time.
-const NOISE: f32 = 0.1;
+const MARGIN: f32 = 0.25;
+/// The share of its predicted lag that a neighbour of the leader is charged, so that a step which the cost model
+/// wrongly dislikes is still taken before the budget goes on the leader's twins.
+const BESIDE_LEADER: f32 = 0.4;
+/// The expected error of the prior in slowness, until readings tell.
+const SCALE: f32 = 0.18;
+/// The noise of one reading as a share of that scale: 1 to 2% of the time.
+const NOISE: f32 = 0.08;
 /// The length of an axis that the cost model's features do not describe, and of one that they do.
-const UNDESCRIBED_LENGTH: f32 = 0.8;
+const UNDESCRIBED_LENGTH: f32 = 0.7;
 const DESCRIBED_LENGTH: f32 = 0.05;
 /// The shortlist's leaders that are varied to see which axes the features describe.
 const PROBES: usize = 8;
@@ -57,12 +59,16 @@ enum State {
 struct Member {
     id: Id,
     state: State,
-    build_cost: f32,
+    cheap: bool,
+    /// What is left of its gain after its compile time.
+    discount: f32,
+    /// Whether it is one step from the leader.
+    beside_leader: bool,
 }
 
 /// The case for measuring an untried config at this batch size.
 pub(super) struct Prospect {
-    /// The expected fall in the logarithm of the best time, for each typical compile spent.
+    /// The expected fall in the logarithm of the best time, discounted if it is slow to compile.
     pub gain: f32,
     pub could_win: bool,
     /// Whether it is worth spare budget, even if it is not expected to win.
@@ -74,7 +80,8 @@ pub(super) struct Model {
     process: Process,
     /// In the order of the process's sites.
     members: Vec<Member>,
-    sites: HashMap<Id, Option<usize>>,
+    /// The index in `members` of each of the pool's points that is one.
+    sites: Vec<Option<u32>>,
     axis_lengths: Vec<f32>,
     feature_count: usize,
     least_log_estimate: f32,
@@ -85,25 +92,28 @@ pub(super) struct Model {
 impl Model {
     pub fn new(pool: &mut Pool, batch_size: u32, budget: usize) -> Self {
         let mut ranked = Vec::new();
-        let (mut least_log_estimate, mut feature_count, mut scale) = (f32::MAX, 0, SCALE_WITHOUT_PRIOR);
+        let (mut least_log_estimate, mut feature_count) = (f32::MAX, 0);
         for id in 0..pool.len() {
             let Ok(estimate) = pool.predict(id, batch_size) else { continue };
-            if let Some(estimate) = &estimate {
-                feature_count = feature_count.max(estimate.features().len());
-                scale = SCALE_WITH_PRIOR;
-            }
+            feature_count = feature_count.max(estimate.as_ref().map_or(0, |estimate| estimate.features().len()));
             let log_us = log_estimate(estimate.as_ref());
             least_log_estimate = least_log_estimate.min(log_us);
             ranked.push((log_us + SHORTLIST_LOT * pool.lot(id), id));
         }
-        ranked.sort_unstable_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let shortlist: Vec<Id> = ranked.into_iter().take(SHORTLIST.max(budget)).map(|(_, id)| id).collect();
+        let order = |a: &(f32, Id), b: &(f32, Id)| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1));
+        let kept = SHORTLIST.max(budget);
+        if ranked.len() > kept {
+            ranked.select_nth_unstable_by(kept, order);
+            ranked.truncate(kept);
+        }
+        ranked.sort_unstable_by(order);
+        let shortlist: Vec<Id> = ranked.into_iter().map(|(_, id)| id).collect();
         let probes = &shortlist[..shortlist.len().min(PROBES)];
         let mut model = Self {
             batch_size,
-            process: Process::new(scale, NOISE),
+            process: Process::new(SCALE, NOISE),
             members: Vec::new(),
-            sites: HashMap::new(),
+            sites: Vec::new(),
             axis_lengths: (0..pool.axis_count()).map(|axis| axis_length(pool, probes, axis, batch_size)).collect(),
             feature_count,
             least_log_estimate,
@@ -117,27 +127,31 @@ impl Model {
 
     /// Starts to model `id`, unless the space rejects it at this batch size.
     pub fn consider(&mut self, pool: &Pool, id: Id) {
-        if self.sites.contains_key(&id) {
+        if self.site(id).is_some() {
             return;
         }
-        let Ok(estimate) = pool.predict(id, self.batch_size) else {
-            self.sites.insert(id, None);
-            return;
-        };
+        let Ok(estimate) = pool.predict(id, self.batch_size) else { return };
         let places: Vec<f32> = pool.places(id).collect();
         let mut position: Vec<f32> = places.iter().zip(&self.axis_lengths).map(|(at, length)| at * length).collect();
         let features = estimate.iter().flat_map(Estimate::features);
         position.extend(features.map(|&feature| if feature.is_finite() { feature } else { 0.0 }));
         position.resize(places.len() + self.feature_count, 0.0);
         let log_ratio = (log_estimate(estimate.as_ref()) - self.least_log_estimate).clamp(-1.0, INFINITELY_SLOW);
-        self.process.add(Site { position, places, prior: compress(log_ratio) + PRIOR_LOT * pool.lot(id) });
-        self.sites.insert(id, Some(self.members.len()));
+        self.process.add(&Site { position, places, prior: compress(log_ratio) + PRIOR_LOT * pool.lot(id) });
+        self.sites.resize(pool.len(), None);
+        self.sites[id] = Some(self.members.len() as u32);
         let build_cost = estimate.map_or(1.0, |estimate| (estimate.build_cost() as f32).max(1.0));
-        self.members.push(Member { id, state: State::Untried, build_cost });
+        self.members.push(Member {
+            id,
+            state: State::Untried,
+            cheap: build_cost < COSTLY,
+            discount: build_cost.sqrt().recip(),
+            beside_leader: false,
+        });
     }
 
     fn site(&self, id: Id) -> Option<usize> {
-        self.sites.get(&id).copied().flatten()
+        self.sites.get(id).copied().flatten().map(|site| site as usize)
     }
 
     /// Notes that `id` is going to be measured.
@@ -155,6 +169,11 @@ impl Model {
         if let Some(site) = self.site(id) {
             self.members[site].state = us.map_or(State::Failed, |us| State::Timed { log_us: us.ln() as f32 });
         }
+    }
+
+    /// Notes the neighbours of a new leader.
+    pub fn follow_leader(&mut self, neighbours: &[Id]) {
+        self.members.iter_mut().for_each(|member| member.beside_leader = neighbours.contains(&member.id));
     }
 
     /// Notes that `id` is not to be measured here, if it has not been.
@@ -194,6 +213,7 @@ impl Model {
         (0..self.members.len()).filter_map(|site| Some((self.members[site].id, self.prospect_at(site)?)))
     }
 
+    #[inline]
     fn prospect_at(&self, site: usize) -> Option<Prospect> {
         let member = &self.members[site];
         if member.state != State::Untried {
@@ -203,13 +223,15 @@ impl Model {
             (self.process.mean(site), self.process.deviation(site), self.process.prior(site));
         if self.target == f32::INFINITY {
             // Nothing runs here yet, so anything that does is a gain.
-            return Some(Prospect { gain: (-mean).exp() / member.build_cost, could_win: true, plausible: true });
+            return Some(Prospect { gain: (-mean).exp() * member.discount, could_win: true, plausible: true });
         }
-        let lead = (self.target - mean) / deviation;
-        let cheap = member.build_cost < COSTLY;
-        let could_win = lead > if cheap { -DOUBT } else { -1.0 } && prior < compress(INFINITELY_SLOW);
+        let lag = mean - self.target;
+        let lead = -if member.beside_leader { lag.min(BESIDE_LEADER * lag) } else { lag } / deviation;
+        let cheap = member.cheap;
+        let reach = if cheap { MARGIN + DOUBT * deviation } else { deviation };
+        let could_win = mean < self.target + reach && prior < compress(INFINITELY_SLOW);
         Some(Prospect {
-            gain: deviation * expected_excess(lead) / member.build_cost.sqrt(),
+            gain: deviation * expected_excess(lead) * member.discount,
             could_win,
             plausible: could_win || (cheap && prior < compress(HOPELESS)),
         })
@@ -228,7 +250,9 @@ fn compress(log_ratio: f32) -> f32 {
 /// distribution's, as those of a cost model's errors are.
 fn expected_excess(lead: f32) -> f32 {
     const SHARPNESS: f32 = 1.8;
-    lead.max(0.0) + (-SHARPNESS * lead.abs()).exp().ln_1p() / SHARPNESS
+    let tail = (-SHARPNESS * lead.abs()).exp();
+    // The quotient is ln(1 + tail) to within 4%, at a fraction of the cost.
+    lead.max(0.0) + tail / (1.0 + 0.5 * tail) / SHARPNESS
 }
 
 /// How far apart the two ends of an axis lie. If moving along it changes the features, they already say how far.

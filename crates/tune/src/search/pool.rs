@@ -19,12 +19,41 @@ const MUTANTS: usize = 32;
 /// A point's index in the [`Pool`].
 pub(super) type Id = usize;
 
-type Predict<'a> = &'a dyn Fn(&Point, u32) -> Result<Option<Estimate>, Rejection>;
+/// What the search needs of a space, whatever its config type, so that the search is compiled once.
+pub(crate) trait AnySpace {
+    fn axes(&self) -> &[Axis];
+    fn size(&self) -> u64;
+    fn points(&self) -> Vec<Point>;
+    fn neighbours(&self, point: &Point) -> Vec<Point>;
+    fn predict(&self, point: &Point, batch_size: u32) -> Result<Option<Estimate>, Rejection>;
+}
 
-/// A space with its config type erased, and the points met so far.
+impl<C: Clone> AnySpace for Space<C> {
+    fn axes(&self) -> &[Axis] {
+        self.axes()
+    }
+
+    fn size(&self) -> u64 {
+        self.size()
+    }
+
+    fn points(&self) -> Vec<Point> {
+        self.points().collect()
+    }
+
+    fn neighbours(&self, point: &Point) -> Vec<Point> {
+        self.neighbours(point)
+    }
+
+    fn predict(&self, point: &Point, batch_size: u32) -> Result<Option<Estimate>, Rejection> {
+        self.predict(point, batch_size)
+    }
+}
+
+/// A space and the points of it met so far.
 pub(super) struct Pool<'a> {
+    space: &'a dyn AnySpace,
     axes: &'a [Axis],
-    predict: Predict<'a>,
     points: Vec<Point>,
     ids: HashMap<Point, Id>,
     /// A seeded number in `0..1` for each point, which breaks ties alike at all batch sizes.
@@ -36,19 +65,14 @@ pub(super) struct Pool<'a> {
 }
 
 impl<'a> Pool<'a> {
-    pub fn new<C: Clone>(
-        space: &'a Space<C>,
-        predict: Predict<'a>,
-        listed: Option<&[Point]>,
-        settings: &Settings,
-    ) -> Result<Self, Error> {
+    pub fn new(space: &'a dyn AnySpace, listed: Option<&[Point]>, settings: &Settings) -> Result<Self, Error> {
         let size = space.size();
         if listed.is_none() && settings.exhaustive && size > EXHAUSTIBLE {
             return Err(Error::Invalid(format!("{size} configs are too many to try all; the limit is {EXHAUSTIBLE}")));
         }
         let mut pool = Self {
             axes: space.axes(),
-            predict,
+            space,
             points: Vec::new(),
             ids: HashMap::new(),
             lots: Vec::new(),
@@ -62,7 +86,7 @@ impl<'a> Pool<'a> {
                 let mut draw = || Point(space.axes().iter().map(|axis| any_value(axis, &mut pool.rng)).collect());
                 (0..SAMPLED).map(|_| draw()).collect()
             }
-            None => space.points().collect(),
+            None => space.points(),
         };
         for point in &points {
             pool.intern(point);
@@ -99,7 +123,7 @@ impl<'a> Pool<'a> {
     }
 
     pub fn predict(&self, id: Id, batch_size: u32) -> Result<Option<Estimate>, Rejection> {
-        (self.predict)(&self.points[id], batch_size)
+        self.space.predict(&self.points[id], batch_size)
     }
 
     pub fn axis_count(&self) -> usize {
@@ -114,6 +138,11 @@ impl<'a> Pool<'a> {
             self.intern(&point)
         });
         along.filter(|&other| other != id).collect()
+    }
+
+    /// The known points one step from `id`.
+    pub fn neighbours(&self, id: Id) -> Vec<Id> {
+        self.space.neighbours(&self.points[id]).iter().filter_map(|point| self.find(point)).collect()
     }
 
     /// The points worth considering once `id` has done well.

@@ -189,6 +189,9 @@ impl<'s, 'p, 't> Screening<'s, 'p, 't> {
             if place.is_some_and(|place| place < LEADERS) {
                 self.pool.relatives(id).into_iter().for_each(|relative| model.consider(self.pool, relative));
             }
+            if place == Some(0) {
+                model.follow_leader(&self.pool.neighbours(id));
+            }
             model.fit();
         }
         if self.is_out(id) {

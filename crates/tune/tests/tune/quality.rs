@@ -1,0 +1,70 @@
+//! How close the search comes to the best config, on times measured on an H100.
+
+use std::collections::HashSet;
+
+use tiletune_tune::{Outcome, Problem, Settings, from_fn, search};
+
+use crate::recorded::{NAMES, distorted, landscape, median, replays, rows, space, wide_space, without_cost_model};
+
+#[test]
+fn the_median_run_of_64_configs_is_within_one_and_a_half_percent() {
+    for name in NAMES {
+        let runs = replays(name, 64, 0..20, |_| space(name));
+        let (mean, worst) = (median(&runs, |run| run.mean_regret), median(&runs, |run| run.worst_regret));
+        assert!(mean <= 1.015 && worst <= 1.06, "{name}: {mean} on average, {worst} at worst");
+        assert!(runs.iter().all(|run| run.evaluated <= 64 && run.failed.is_empty()));
+    }
+}
+
+#[test]
+fn nine_in_ten_runs_of_128_configs_are_within_one_percent() {
+    for name in NAMES {
+        let runs = replays(name, 128, 0..20, |_| space(name));
+        let within = runs.iter().filter(|run| run.mean_regret <= 1.01).count();
+        assert!(within >= 18, "{name}: {within} of 20");
+        assert!(runs.iter().all(|run| run.evaluated <= 128 && run.failed.is_empty()));
+    }
+}
+
+#[test]
+fn a_poor_cost_model_or_none_costs_little() {
+    for name in NAMES {
+        let poor = median(&replays(name, 64, 0..3, |seed| distorted(&space(name), 1.3, seed)), |run| run.mean_regret);
+        let none = median(&replays(name, 128, 0..3, |_| without_cost_model(&space(name))), |run| run.mean_regret);
+        assert!(poor <= 1.02 && none <= 1.02, "{name}: {poor} with a poor model, {none} with none");
+    }
+}
+
+#[test]
+fn the_cost_model_rules_out_nothing_that_ran() {
+    for name in NAMES {
+        let space = space(name);
+        for (point, batch_sizes) in rows(name) {
+            for batch_size in batch_sizes {
+                let prediction = space.predict(&point, batch_size);
+                assert!(matches!(prediction, Ok(Some(e)) if e.us().is_finite()), "{name}: {point} at {batch_size}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_wide_grid_is_searched_without_compiling_tiles_that_spill_heavily() {
+    for name in [NAMES[0], NAMES[3]] {
+        let space = wide_space(name);
+        let truth = distorted(&space, 1.15, 1);
+        let mut tiles = HashSet::new();
+        let mut kernel = from_fn(&space, |c, batch_size| {
+            tiles.insert(c.tile);
+            let us = truth.predict(&space.point(c), batch_size).unwrap().unwrap().us();
+            Outcome::timed(if c.maxnreg > 0 { 0.9 * us } else { us })
+        });
+        let default = space.point(space.base());
+        let problems: Vec<_> =
+            landscape(name).batch_sizes().iter().map(|&m| Problem::new(m, default.clone())).collect();
+        let summary = search(&space, &problems, &Settings::default(), &mut kernel, &mut |_| ()).unwrap();
+        drop(kernel);
+        assert!(summary.choices.iter().all(|choice| space.config(&choice.point).maxnreg > 0));
+        assert!(tiles.iter().all(|tile| tile.block_m * tile.block_n / (32 * tile.warps) < 256));
+    }
+}
