@@ -193,7 +193,7 @@ impl Forward<'_> {
             );
         }
 
-        let product = self.product(matrix, tiles, &local.gathered);
+        let (product, first_row) = (self.product(matrix, tiles, &local.gathered), block.pairs.start);
         for held in pieces(panels, self.config.held_panels()) {
             // A thread's tasks are consecutive, so its next one most likely starts where this one ends.
             let afterwards = match routes.blocks.get(index + 1) {
@@ -202,21 +202,19 @@ impl Forward<'_> {
                 }
                 _ => matrix.footprint(held.end, 0, k_block),
             };
-            let sums = product.multiply(held.clone(), &mut local.sums, &mut local.expanded, afterwards);
-            self.kernel.vectorise(
+            product.multiply(held.clone(), &mut local.sums, &mut local.expanded, afterwards);
+            product.rescale(
+                held,
+                &local.sums,
                 #[inline(always)]
-                || {
-                    for (panel, sums) in held.zip(sums) {
-                        let scales = *matrix.scales(panel);
-                        for ((row, pair), sums) in block.pairs.clone().zip(pairs).zip(sums) {
-                            let values = rescale(sums, &scales, inputs.scales[pair.token as usize]);
-                            let start = row * width + panel * HALF_PANEL;
-                            // SAFETY: this is one of the caller's panels, in one of its block's rows.
-                            let gated = unsafe { gated.part(start..start + HALF_PANEL) };
-                            for column in 0..HALF_PANEL {
-                                gated[column] = silu(values[column]) * values[HALF_PANEL + column];
-                            }
-                        }
+                move |row| inputs.scales[pairs[row].token as usize],
+                #[inline(always)]
+                move |panel, row, values| {
+                    let start = (first_row + row) * width + panel * HALF_PANEL;
+                    // SAFETY: this is one of the caller's panels, in one of its block's rows.
+                    let gated = unsafe { gated.part(start..start + HALF_PANEL) };
+                    for column in 0..HALF_PANEL {
+                        gated[column] = silu(values[column]) * values[HALF_PANEL + column];
                     }
                 },
             );
@@ -240,32 +238,22 @@ impl Forward<'_> {
                     None => (&routes.blocks[0], panels.end),
                 };
                 let afterwards = formats.down(self.packed, next.slot).footprint(next_panel, 0, k_block);
-                let sums = product.multiply(held.clone(), &mut local.sums, &mut local.expanded, afterwards);
-                self.kernel.vectorise(
+                product.multiply(held.clone(), &mut local.sums, &mut local.expanded, afterwards);
+                let (totals, first, width) = (&mut *totals, panels.start, panels.len());
+                product.rescale(
+                    held,
+                    &local.sums,
                     #[inline(always)]
-                    || {
-                        for (panel, sums) in held.zip(sums) {
-                            let scales = *matrix.scales(panel);
-                            for ((pair, &row), sums) in pairs.iter().zip(row_scales).zip(sums) {
-                                let values = rescale(sums, &scales, RowScale { scale: row.scale * pair.weight, ..row });
-                                let totals = &mut totals[pair.token as usize * panels.len() + panel - panels.start];
-                                for column in 0..PANEL {
-                                    totals[column] += values[column];
-                                }
-                            }
+                    move |row| RowScale { scale: row_scales[row].scale * pairs[row].weight, ..row_scales[row] },
+                    #[inline(always)]
+                    move |panel, row, values| {
+                        let totals = &mut totals[pairs[row].token as usize * width + panel - first];
+                        for column in 0..PANEL {
+                            totals[column] += values[column];
                         }
                     },
                 );
             }
         }
     }
-}
-
-#[inline(always)]
-fn rescale(sums: &[i32; PANEL], scales: &[f32; PANEL], row: RowScale) -> [f32; PANEL] {
-    let mut values = [0.0; PANEL];
-    for column in 0..PANEL {
-        values[column] = sums[column].wrapping_sub(row.excess) as f32 * scales[column] * row.scale;
-    }
-    values
 }

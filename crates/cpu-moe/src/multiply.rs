@@ -5,6 +5,7 @@ use std::ops::Range;
 use crate::Config;
 use crate::kernel::{Codes, Kernel, Pass, TILE_ROWS, Tiles};
 use crate::memory::pieces;
+use crate::scratch::RowScale;
 use crate::weights::{Matrix, PANEL};
 
 /// One expert's matrix, and the tokens that go through it.
@@ -17,16 +18,16 @@ pub(crate) struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// Multiplies by `panels`, and gives the sums of each panel in turn, a row for each token and then some padding.
+    /// Leaves the integer sums of `panels` in `sums`: for each panel, a row for each token and then some padding.
     ///
     /// `afterwards` is the weights that the caller expects to need next.
-    pub(crate) fn multiply<'s>(
+    pub(crate) fn multiply(
         &self,
         panels: Range<usize>,
-        sums: &'s mut [[i32; PANEL]],
+        sums: &mut [[i32; PANEL]],
         expanded: &mut [u8],
         afterwards: &[u8],
-    ) -> std::slice::ChunksExact<'s, [i32; PANEL]> {
+    ) {
         let Self { kernel, config, matrix, tiles, activations } = *self;
         let k_block = config.k_block as usize;
         let rows = tiles.rows.next_multiple_of(TILE_ROWS);
@@ -57,6 +58,34 @@ impl Product<'_> {
                 });
             }
         }
-        sums.chunks_exact(rows)
+    }
+
+    /// Turns what [`Self::multiply`] left into floats, and calls `take(panel, row, values)` with them.
+    ///
+    /// Both closures must be marked `#[inline(always)]` to be compiled for the path's vectors.
+    #[inline(always)]
+    pub(crate) fn rescale(
+        &self,
+        panels: Range<usize>,
+        sums: &[[i32; PANEL]],
+        row_scale: impl Fn(usize) -> RowScale,
+        mut take: impl FnMut(usize, usize, [f32; PANEL]),
+    ) {
+        let Self { matrix, tiles: Tiles { rows, .. }, .. } = *self;
+        self.kernel.vectorise(
+            #[inline(always)]
+            move || {
+                for (panel, sums) in panels.zip(sums.chunks_exact(rows.next_multiple_of(TILE_ROWS))) {
+                    let scales = *matrix.scales(panel);
+                    for (row, sums) in sums[..rows].iter().enumerate() {
+                        let (RowScale { scale, excess }, mut values) = (row_scale(row), [0.0; PANEL]);
+                        for column in 0..PANEL {
+                            values[column] = sums[column].wrapping_sub(excess) as f32 * scales[column] * scale;
+                        }
+                        take(panel, row, values);
+                    }
+                }
+            },
+        );
     }
 }

@@ -24,6 +24,9 @@ pub struct Arguments {
     /// The most threads. By default, all that the process may use, up to 16.
     #[arg(long)]
     threads: Option<usize>,
+    /// Paths to leave out.
+    #[arg(long, value_delimiter = ',')]
+    skip: Vec<Path>,
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
@@ -31,7 +34,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let threads = arguments.threads.unwrap_or_else(|| Pool::available_threads().min(16));
     println!("{}, {threads} threads\n", processor_name());
     let mut differing = Vec::new();
-    for &path in Path::ALL {
+    for &path in Path::ALL.iter().filter(|path| !arguments.skip.contains(path)) {
         match path.check() {
             Err(reason) => println!("- {reason}"),
             Ok(()) if agrees_with_portable(path, threads)? => println!("- {path} gives the portable path's bits"),
@@ -48,7 +51,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         task.threads = threads;
         benches.push((task.bench(TOKENS[2])?, task));
     }
-    let paths: Vec<_> = Path::available().filter(|path| !differing.contains(path)).collect();
+    let paths: Vec<_> =
+        Path::available().filter(|path| !differing.contains(path) && !arguments.skip.contains(path)).collect();
+    ensure!(!paths.is_empty(), "no path is left to time");
     let counts = (0..usize::BITS).map(|power| 1 << power).take_while(|&count| count < threads);
     let (fast, slow) = paths.split_at(paths.len().min(2));
     let rows = (fast.iter().map(|&path| (path, threads)))
