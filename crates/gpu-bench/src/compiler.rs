@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use tiletune_space::GpuLimits;
 use tiletune_tune::Outcome;
 
+use crate::blame::{passing, straggled};
 use crate::cache::{self, Binary};
 use crate::protocol::Launch;
 use crate::triton::{Answer, Job, Lifted, Process, bind};
@@ -256,7 +257,7 @@ impl Shared {
             return Ok(compiled.map_err(Outcome::BuildFailed));
         }
         if self.cache_only {
-            return Ok(Err(Outcome::Rejected(format!("not in the cache of Triton {}", self.triton_version))));
+            return Ok(Err(Outcome::Rejected(passing(format!("not in the cache of Triton {}", self.triton_version)))));
         }
         // A process may die of something other than this job, such as the kernel's memory killer.
         let mut answer = self.compile(slot, path, lifted, job)?;
@@ -268,8 +269,8 @@ impl Shared {
                 cache::write(path, &compiled, &cubin)?;
                 compiled.map_err(Outcome::BuildFailed)
             }
-            Answer::Died(reason) => Err(Outcome::BuildFailed(reason)),
-            Answer::Late => Err(Outcome::TimedOut("the compile straggled".into())),
+            Answer::Died(reason) => Err(Outcome::BuildFailed(passing(reason))),
+            Answer::Late => Err(straggled()),
         })
     }
 

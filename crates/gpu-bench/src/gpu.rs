@@ -7,6 +7,7 @@ use std::time::Duration;
 use tiletune_space::GpuLimits;
 use tiletune_tune::Outcome;
 
+use crate::blame::passing;
 use crate::protocol::{Ask, Measure, Reading, Reference, Reply, VERSION};
 use crate::tensor::Spec;
 use crate::worker::{Link, Silence};
@@ -24,6 +25,8 @@ pub struct Gpu {
     trial_limit: Duration,
     link: Option<Box<dyn Link>>,
     held: Option<Held>,
+    /// Whether the last candidate to run alone came back. If not, the next failure may be the device's and not its own.
+    sound: bool,
 }
 
 /// What the worker holds, once it has opened the device.
@@ -59,6 +62,7 @@ impl Gpu {
             trial_limit,
             link: link.take(),
             held: None,
+            sound: false,
         };
         Ok(devices.map_err(Error::NoGpu)?.into_iter().zip(0..).map(gpu).collect())
     }
@@ -108,13 +112,23 @@ impl Gpu {
 
     /// One reading for each entrant, or what became of the worker.
     pub(crate) fn measure(&mut self, measure: Measure) -> Result<Result<Vec<Reading>, Outcome>, Error> {
-        let limit = self.trial_limit * measure.entrants.len() as u32;
-        Ok(match self.ask(&Ask::Measure(measure), limit)? {
-            Ok(Reply::Measured(readings)) => Ok(readings),
+        let entrants = measure.entrants.len() as u32;
+        let silence = match self.ask(&Ask::Measure(measure), self.trial_limit.saturating_mul(entrants))? {
+            Ok(Reply::Measured(readings)) => {
+                self.sound = true;
+                return Ok(Ok(readings));
+            }
             Ok(other) => return Err(Error::Worker(format!("it answered {other:?}"))),
-            Err(Silence::Late) => Err(Outcome::TimedOut(format!("it ran for over {:?}", self.trial_limit))),
-            Err(Silence::Ended(reason)) => Err(Outcome::Crashed(reason)),
-        })
+            Err(silence) => silence,
+        };
+        let was_sound = self.sound;
+        self.sound &= entrants > 1;
+        let blamed = |reason| if was_sound { reason } else { passing(reason) };
+        Ok(Err(match silence {
+            Silence::Late => Outcome::TimedOut(blamed(format!("it ran for over {:?}", self.trial_limit))),
+            Silence::Ended(reason) if !reason.contains("out of memory") => Outcome::Crashed(blamed(reason)),
+            silence => Outcome::Crashed(passing(silence.to_string())),
+        }))
     }
 
     fn chore(&mut self, ask: &Ask) -> Result<Reply, Error> {

@@ -7,6 +7,7 @@
 //! Only the `cuda` feature links the driver, and only `serve` and `Worker::in_process` use it.
 
 mod bench;
+mod blame;
 mod cache;
 mod check;
 mod compiler;
@@ -22,6 +23,7 @@ mod triton;
 mod worker;
 
 pub use bench::{Bench, Spent};
+pub use blame::Blame;
 pub use cache::digest;
 pub use check::{Check, Matrix, Piece};
 pub use compiler::{CompileTotals, Compiler, Program};

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::PathBuf;
-use std::process::{self, Command, Stdio};
+use std::process::{self, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -27,6 +27,9 @@ pub(crate) enum Silence {
     Late,
     #[error("{0}")]
     Ended(String),
+    /// By a signal that comes from outside, such as the memory killer's.
+    #[error("it was killed ({0})")]
+    Killed(ExitStatus),
 }
 
 impl Child {
@@ -63,12 +66,27 @@ impl Child {
                 Err(RecvTimeoutError::Disconnected) => break,
             }
         }
-        let status = self.process.wait().map_or_else(|error| error.to_string(), |status| status.to_string());
+        let status = match self.process.wait() {
+            Ok(status) if was_killed(status) => return Err(Silence::Killed(status)),
+            Ok(status) => status.to_string(),
+            Err(error) => error.to_string(),
+        };
         Err(Silence::Ended(match self.last_words.take().and_then(|reader| reader.join().ok()?) {
             Some(words) => format!("{words} ({status})"),
             None => status,
         }))
     }
+}
+
+#[cfg(unix)]
+fn was_killed(status: ExitStatus) -> bool {
+    const HUP_INT_KILL_TERM: [i32; 4] = [1, 2, 9, 15];
+    std::os::unix::process::ExitStatusExt::signal(&status).is_some_and(|signal| HUP_INT_KILL_TERM.contains(&signal))
+}
+
+#[cfg(not(unix))]
+fn was_killed(_: ExitStatus) -> bool {
+    false
 }
 
 fn text_lines(pipe: impl io::Read) -> impl Iterator<Item = String> {

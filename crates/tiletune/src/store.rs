@@ -20,6 +20,12 @@ pub fn journal_path(save_dir: &Path, file: &Path) -> PathBuf {
     save_dir.join(JOURNALS).join(file).with_extension("jsonl")
 }
 
+pub fn create(save_dir: &Path) -> Result<(), Error> {
+    std::fs::create_dir_all(save_dir).map_err(|cause| {
+        Error::new(format!("cannot create {}: {cause}; choose another --save-dir", save_dir.display()))
+    })
+}
+
 /// A journal's note of what one search chose.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Decision {
@@ -177,6 +183,9 @@ impl<'a> Sheet<'a> {
             if name.takes_triton_version(task.engine) {
                 file.set_triton_version(fingerprint.get("triton"));
             }
+            // Another process may have decided again since `old` was read.
+            let latest = decided(journal, section.as_ref())?;
+            let old = old.iter().filter_map(|each| Some(&latest.get(&each.batch_size)?.measurement));
             let entries = new.iter().chain(old).map(|each| (each.batch_size, each.config.clone()));
             file.table_mut(section.as_ref())?.merge(entries, sizes.into_iter().map(|size| (size, self.filler(size))));
             Ok(())

@@ -10,8 +10,12 @@ use tiletune_tune::{
     Timing, search,
 };
 
+use super::resume::{Losses, Resumed};
 use crate::store::{self, Sheet};
 use crate::{Entry, Error, Measurement, Table, TaskReport};
+
+/// A search that loses more than one config in this many to the machine settles nothing.
+const TOLERABLE_LOSS: usize = 4;
 
 /// A task's table, its space, and what its times hold for.
 pub struct Contest<'a, C> {
@@ -100,7 +104,7 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
     ) -> Result<(), Error> {
         let (sheet, options) = (self.sheet, &self.sheet.job.search);
         let journal = Journal::open(sheet.journal_path())?;
-        let effort = match (settings.exhaustive, options.time_limit) {
+        let mut effort = match (settings.exhaustive, options.time_limit) {
             (true, _) => "exhaustive".to_owned(),
             (false, None) => format!("{} configs", settings.budget),
             (false, Some(limit)) => format!("{} configs within {limit:?}", settings.budget),
@@ -115,10 +119,11 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
         let mut new = Vec::new();
         if !open.is_empty() {
             let trials = self.fingerprint.clone().with("beside", circumstances);
-            let summary = match reusable {
-                true => self.search(&open, settings, &mut journal.resume(&trials, self.space, evaluator), progress),
-                false => self.search(&open, settings, &mut journal.record(&trials, self.space, evaluator), progress),
-            }?;
+            let mut resumed = Resumed::new(&journal, &trials, self.space, evaluator, reusable);
+            let mut summary = self.search(&open, settings, &mut resumed, progress)?;
+            if !self.count_losses(&resumed.losses, &open, &mut summary, report) {
+                effort += ", disturbed";
+            }
             for choice in &summary.choices {
                 let previous = choice.incumbent.filter(|_| sheet.tables.in_force().is_some());
                 let entry = self.entry(choice.batch_size, &choice.point)?;
@@ -131,6 +136,30 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
         }
         report.measurements.extend(new.into_iter().chain(old));
         Ok(())
+    }
+
+    /// Withdraws each choice that never met its incumbent, and says whether the others can count as settled.
+    fn count_losses(&self, losses: &Losses, open: &[Problem], summary: &mut Summary, report: &mut TaskReport) -> bool {
+        let absent = |problem: &&Problem| {
+            losses.finalists.get(&problem.batch_size).is_some_and(|lost| lost.contains(&problem.incumbent))
+        };
+        let reason = losses.reason.as_deref().unwrap_or("its compile straggled");
+        for problem in open.iter().filter(absent).filter(|_| !self.sheet.job.force) {
+            if let Some(place) = summary.choices.iter().position(|choice| choice.batch_size == problem.batch_size) {
+                summary.choices.remove(place);
+                let why = format!("the entry to beat did not run: {reason}; run again, or replace it with --force");
+                summary.failed.push((problem.batch_size, why));
+            }
+        }
+        let (lost, tried) = (losses.configs.len(), summary.evaluated);
+        let settled = lost * TOLERABLE_LOSS <= tried;
+        if !settled && !summary.choices.is_empty() {
+            report.failures.push(format!(
+                "{lost} of {tried} configs were lost: {reason}; the best of the rest is saved, and the same command \
+                 tries them again"
+            ));
+        }
+        settled
     }
 
     fn search(

@@ -3,6 +3,7 @@
 mod contest;
 mod cpu;
 mod gpu;
+mod resume;
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};
@@ -156,6 +157,10 @@ fn run(job: &Job, mode: Mode, events: &(dyn Fn(Event) + Sync)) -> Result<Report,
     let mut stations: Vec<Station> = gpus.into_iter().map(station).collect();
 
     let queues = schedule(&units, &mut stations)?;
+    if mode == Mode::Tune {
+        // Even a shard with no tasks leaves a folder, so that merging them all needs no exception for it.
+        crate::store::create(&job.save_dir)?;
+    }
     let expected_s = queues.iter().map(|queue| seconds(queue)).fold(0.0, f64::max);
     let expected_s = job.search.time_limit.map_or(expected_s, |limit| limit.as_secs_f64().min(expected_s));
     events(Event::Started { plan: &plan, expected_s });
