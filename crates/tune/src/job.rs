@@ -35,7 +35,8 @@ impl Problem {
 pub struct Settings {
     /// The search is a function of this seed and of the outcomes.
     pub seed: u64,
-    /// The most distinct configs to try. Defaults and incumbents count, and are measured even beyond it.
+    /// The most distinct configs to try. Defaults and incumbents count, and are measured even beyond it. Fewer
+    /// are tried if only hopeless ones remain.
     pub budget: usize,
     /// When to stop trying new configs. The comparisons and the final still follow.
     pub time_limit: Option<Duration>,
@@ -44,7 +45,8 @@ pub struct Settings {
     /// How many configs are proposed and prepared before the first of them is measured. The default of 16 keeps
     /// parallel compilers busy. With nothing to compile, 1 lets each result guide the next proposal.
     pub lookahead: usize,
-    /// Configs to try early, such as the winners of similar shapes, the most promising first.
+    /// Configs to try early, such as the winners of similar shapes, the most promising first. They get up to a
+    /// third of the budget.
     pub hints: Vec<Point>,
 }
 

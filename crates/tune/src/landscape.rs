@@ -26,7 +26,8 @@ const MAX_BYTES: u64 = 64 << 20;
 /// use tiletune_space::Space;
 /// use tiletune_tune::{Landscape, Settings};
 ///
-/// let landscape = Landscape::parse(b"block,status,default_for,quick_8\n16,ok,8,30.5\n32,ok,,21.0\n64,compile_error,,\n")?;
+/// let csv = "block,status,default_for,quick_8\n16,ok,8,30.5\n32,ok,,21.0\n64,compile_error,,\n";
+/// let landscape = Landscape::parse(csv.as_bytes())?;
 /// let space = Space::new(16).axis("block", [16, 32, 64, 128], |block| block);
 /// let replay = landscape.replay(&space, &Settings::default())?;
 /// assert_eq!(replay.choices[0].config, [("block".to_owned(), 32)]);

@@ -77,7 +77,7 @@ fn further_tiles(mean: f64, block_m: f64) -> f64 {
         // The last tile is half full on average.
         return mean / block_m - 0.5;
     }
-    // Only the boundaries on either side of the mean are in doubt. The logistic curve of 1.7 z is the normal one's twin.
+    // Only the boundaries on either side of the mean are in doubt. The logistic of 1.7 z is close to the normal.
     let crossed = |boundary: f64| 1.0 / (1.0 + (1.7 * (boundary * block_m + 0.5 - mean) / deviation).exp());
     let below = (mean / block_m).floor();
     crossed(below + 1.0) + if below >= 1.0 { below - 1.0 + crossed(below) } else { 0.0 }

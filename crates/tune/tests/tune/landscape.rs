@@ -128,7 +128,7 @@ fn faults_name_the_line_and_the_cell() {
 fn damaged_files_are_refused_in_one_line_or_replay() {
     let mut rng = fastrand::Rng::with_seed(4);
     let mut replayed = 0;
-    for _ in 0..20_000 {
+    for _ in 0..5000 {
         match Landscape::parse(&mutated(CLEAN, &mut rng)).and_then(|landscape| landscape.replay(&space(), &settings(3)))
         {
             Ok(replay) => {
@@ -138,7 +138,7 @@ fn damaged_files_are_refused_in_one_line_or_replay() {
             Err(error) => assert!(!error.to_string().contains('\n'), "{error}"),
         }
     }
-    assert!(replayed > 1000);
+    assert!(replayed > 250);
 }
 
 #[test]

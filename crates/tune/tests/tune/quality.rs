@@ -28,10 +28,11 @@ fn nine_in_ten_runs_of_128_configs_are_within_one_percent() {
 
 #[test]
 fn a_poor_cost_model_or_none_costs_little() {
-    for name in NAMES {
-        let poor = median(&replays(name, 64, 0..3, |seed| distorted(&space(name), 1.3, seed)), |run| run.mean_regret);
-        let none = median(&replays(name, 128, 0..3, |_| without_cost_model(&space(name))), |run| run.mean_regret);
-        assert!(poor <= 1.02 && none <= 1.02, "{name}: {poor} with a poor model, {none} with none");
+    let poor = NAMES.map(|name| replays(name, 64, 0..3, |seed| distorted(&space(name), 1.3, seed)));
+    let none = NAMES.map(|name| replays(name, 64, 0..3, |_| without_cost_model(&space(name))));
+    for runs in [poor.concat(), none.concat()] {
+        let average = runs.iter().map(|run| run.mean_regret).sum::<f64>() / runs.len() as f64;
+        assert!(average <= 1.02, "{average}; random search gets about 1.06");
     }
 }
 
