@@ -1,3 +1,42 @@
-//! Project chores.
+//! Project chores: `cargo xtask tune [ARGS]` and `cargo xtask bundle [FOLDER]`.
 
-fn main() {}
+mod build;
+mod bundle;
+
+use std::env;
+use std::ffi::OsString;
+use std::process::{Command, ExitCode};
+
+use anyhow::Context;
+
+const USAGE: &str = "\
+cargo xtask tune [ARGS]       build tiletune, with GPU support if there is a driver, and run `tiletune tune ARGS`
+cargo xtask bundle [FOLDER]   pack what a GPU server without Rust needs [default: target/tiletune-bundle]";
+
+fn main() -> ExitCode {
+    let mut arguments = env::args_os().skip(1);
+    let done = match arguments.next().as_ref().and_then(|task| task.to_str()) {
+        Some("tune") => tune(arguments),
+        Some("bundle") => bundle::bundle(arguments.next().map(Into::into)).map(|()| ExitCode::SUCCESS),
+        Some("help" | "--help" | "-h") => {
+            println!("{USAGE}");
+            return ExitCode::SUCCESS;
+        }
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    done.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn tune(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
+    let cuda = build::driver().map(|driver| build::link_folder(&driver)).transpose()?;
+    let executables = build::release(&["--package", "tiletune-cli"], cuda.as_deref())?;
+    let tiletune = executables.get("tiletune").context("cargo built no tiletune")?;
+    let status = Command::new(tiletune).arg("tune").args(arguments).status().context("cannot run tiletune")?;
+    Ok(status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+}

@@ -213,7 +213,7 @@ def describe(error: BaseException) -> str:
 def serve() -> None:
     scratch = Path(tempfile.mkdtemp(prefix="tiletune-"))
     end_with_parent(str(scratch))
-    os.nice(10)  # The search and the GPU worker must never wait for a core.
+    os.nice(4)  # The search and the GPU worker must never wait for a core.
     replies: TextIO = os.fdopen(os.dup(1), "w", buffering=1)
     silence = os.open(os.devnull, os.O_WRONLY)
     os.dup2(silence, 1)  # Failed compiles print their whole input.

@@ -1,0 +1,79 @@
+//! Tests that need a GPU. `cargo xtask bundle` packs them for a server without Rust.
+
+#[path = "../kernels/cases.rs"]
+mod cases;
+
+use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
+use serde_json::Value;
+
+/// Tunes a little. Whatever runs must be right, since a wrong result here is a fault in how we launch it.
+fn is_verified(name: &str, arguments: &str) {
+    let folder = tempfile::tempdir().unwrap();
+    let sizes = match arguments.split(' ').next() {
+        Some("lora-csgmv") => "16,64",
+        Some("mot") => "1,2",
+        _ => "1,200",
+    };
+    let mut command = on_engine("tune", name, &release(name), arguments, folder.path());
+    let output = command.args(["--budget", "6", "--jobs", "4", "--batch-size", sizes]).output().unwrap();
+    let report = json(&output);
+    assert!(output.status.success(), "{} {}", report["failures"], report["tasks"]);
+    let (tasks, results) = (report["tasks"].as_array().unwrap(), report["results"].as_array().unwrap());
+    assert_eq!(results.len(), 2 * tasks.len());
+    for task in tasks {
+        let reasons = task["rejections"].as_object().unwrap();
+        assert!(!reasons.keys().any(|reason| reason.starts_with("wrong") || reason.starts_with("crashed")), "{task}");
+    }
+    for result in results {
+        assert!((1e-9..0.01).contains(&result["error"].as_f64().unwrap()), "{result}");
+        assert!(result["default_us"].is_number(), "{result}");
+        assert!(folder.path().join(result["file"].as_str().unwrap()).is_file());
+    }
+}
+
+macro_rules! define {
+    ($name:ident, $release:expr, $arguments:expr) => {
+        #[test]
+        #[ignore = "needs a GPU"]
+        fn $name() {
+            is_verified($release, $arguments);
+        }
+    };
+}
+for_each_case!(define);
+
+/// The report of tuning a spoilt copy of vLLM's W8A8 kernel, and whether a file was written.
+fn tune_spoilt(old: &str, new: &str) -> (Value, bool) {
+    let (source, folder) = (altered_w8a8(old, new), tempfile::tempdir().unwrap());
+    let arguments = "w8a8-block --shape 1024x2048 --batch-size 256 --budget 8 --jobs 4";
+    let output = on_engine("tune", VLLM, source.path(), arguments, folder.path()).output().unwrap();
+    let report = json(&output);
+    let written = folder.path().join(report["tasks"][0]["file"].as_str().unwrap()).exists();
+    assert_eq!(output.status.success(), written);
+    (report, written)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_that_takes_the_wrong_scales_is_refused() {
+    let (report, written) = tune_spoilt("offs_ks = k_start // group_k", "offs_ks = k_start // (2 * group_k)");
+    assert!(!written && report["failures"].to_string().contains("differs from the reference"), "{report}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_that_leaves_one_element_unwritten_is_refused() {
+    let mask = "c_mask & ((offs_cm[:, None] != 77) | (offs_cn[None, :] != 333))";
+    let (report, written) =
+        tune_spoilt("tl.store(c_ptrs, c, mask=c_mask)", &format!("tl.store(c_ptrs, c, mask={mask})"));
+    assert!(!written && report["failures"].to_string().contains("unwritten"), "{report}");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_config_that_is_fast_because_it_skips_work_does_not_win() {
+    let steps = "range(0, tl.cdiv(K, BLOCK_SIZE_K))";
+    let (report, written) = tune_spoilt(steps, "range(0, tl.cdiv(K, BLOCK_SIZE_K) // (1 + (GROUP_SIZE_M != 32)))");
+    assert!(written && report["tasks"][0]["rejections"].to_string().contains("wrong"), "{report}");
+    assert_eq!(report["results"][0]["config"]["GROUP_SIZE_M"], 32);
+}

@@ -1,0 +1,61 @@
+//! Release builds, with or without the CUDA driver.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use anyhow::{Context, ensure};
+use serde_json::Value;
+
+pub fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
+}
+
+pub fn target() -> PathBuf {
+    env::var_os("CARGO_TARGET_DIR").map_or_else(|| workspace().join("target"), PathBuf::from)
+}
+
+/// `libcuda.so.1`, wherever the dynamic loader would find it.
+pub fn driver() -> Option<PathBuf> {
+    let named = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    env::split_paths(&named).map(|folder| folder.join("libcuda.so.1")).find(|file| file.is_file()).or_else(|| {
+        let cache =
+            ["ldconfig", "/sbin/ldconfig"].iter().find_map(|tool| Command::new(tool).arg("-p").output().ok())?;
+        let cache = String::from_utf8_lossy(&cache.stdout).into_owned();
+        let line = cache.lines().find(|line| line.trim_start().starts_with("libcuda.so.1 ") && line.contains("64"))?;
+        Some(line.split_once("=> ")?.1.into())
+    })
+}
+
+/// A folder that `cust`'s build script takes for a CUDA toolkit, holding only this driver or stub.
+pub fn link_folder(library: &Path) -> anyhow::Result<PathBuf> {
+    let folder = std::path::absolute(target().join("cuda-link"))?;
+    let link = folder.join("lib64/stubs/libcuda.so");
+    let make = || {
+        fs::create_dir_all(folder.join("lib64/stubs"))?;
+        fs::remove_file(&link).ok();
+        #[cfg(unix)]
+        std::os::unix::fs::symlink(library.canonicalize()?, &link)?;
+        std::io::Result::Ok(())
+    };
+    make().with_context(|| format!("cannot link {} to {}", link.display(), library.display()))?;
+    Ok(folder)
+}
+
+/// Builds these targets, with the `cuda` feature if there is a `cuda` folder to link against. Gives the executables.
+pub fn release(targets: &[&str], cuda: Option<&Path>) -> anyhow::Result<BTreeMap<String, PathBuf>> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.args(["build", "--release", "--message-format", "json-render-diagnostics"]).args(targets);
+    cargo.arg("--manifest-path").arg(workspace().join("Cargo.toml"));
+    if let Some(folder) = cuda {
+        cargo.args(["--features", "cuda"]).env("CUDA_LIBRARY_PATH", folder);
+    }
+    let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
+    ensure!(output.status.success(), "the build failed");
+    let executable = |line: &str| {
+        let message: Value = serde_json::from_str(line).ok()?;
+        Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
+    };
+    Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(executable).collect())
+}
