@@ -119,6 +119,21 @@ impl Scratch {
         Self { locals: (0..threads).map(|_| Padded::default()).collect(), ..Self::default() }
     }
 
+    /// Makes the system supply every page now, rather than during whichever call first needs it.
+    #[cfg(feature = "tune")]
+    pub(crate) fn touch(&mut self) {
+        self.inputs.fill(0);
+        self.gated.fill(0.0);
+        self.hidden.fill(0);
+        for local in &self.locals {
+            let mut local = lock(&local.0);
+            local.gathered.fill(0);
+            local.sums.fill([0; PANEL]);
+            local.expanded.fill(0);
+            local.totals.fill([0.0; PANEL]);
+        }
+    }
+
     /// Grows to serve `config` too. It never shrinks, since other layers may share it.
     pub(crate) fn reserve(&mut self, extent: &Extent, config: &Config) -> Result<(), Error> {
         let pairs = extent.pairs();

@@ -16,7 +16,7 @@ use crate::{Config, Error, Layer, Options, Pool};
 const SAMPLE_US: f64 = 4e3;
 const MAX_SAMPLE_CALLS: usize = 15;
 /// A config is dropped when its best sample is this far above the bar after one sample, and after more. The first
-/// margin is wide because a first call may be touching new scratch pages.
+/// margin is wide because a single sample is easily disturbed.
 const HOPELESS: [f64; 2] = [1.6, 1.25];
 /// Below this many terms in a sum, chance moves the error of a right answer well away from its mean.
 const FEW_TERMS: f64 = 256.0;
@@ -83,8 +83,9 @@ impl Bench {
             Ok(layer)
         };
         let layers = (0..task.layers()).map(load).collect::<Result<Vec<_>, Error>>()?;
-        // Growing later would make some unlucky config pay for fresh pages.
+        // Otherwise the first configs to be timed would pay for fresh pages.
         layers[0].prepare(&space::largest(task, max_tokens))?;
+        pool.lock().1.touch();
         let space = task.space(max_tokens);
         Ok(Self { task: task.clone(), max_tokens, space, layers, data, call: Call::default(), rng, turn: 0 })
     }
