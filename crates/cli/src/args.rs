@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tiletune::Job;
 
 use crate::job::Flags;
+use crate::ray::RayFlags;
 
 /// Tunes the kernels of LLM inference engines, and writes the config files that they load.
 #[derive(Parser)]
@@ -38,7 +39,13 @@ pub enum Command {
         flags: Flags,
         #[command(flatten)]
         search: SearchFlags,
+        #[command(flatten)]
+        ray: RayFlags,
     },
+
+    /// What `tune --ray` runs on a node
+    #[command(hide = true)]
+    RayJob,
 
     /// Time the tuned config, or else the default, beside the default
     #[command(after_help = "Example:\n  tiletune bench w8a8-block --engine vllm --shape 4608x7168")]
@@ -142,14 +149,20 @@ impl SearchFlags {
 }
 
 impl Cli {
-    /// Parses the process's arguments, or exits with help or a usage error.
-    pub fn read() -> Self {
+    /// Parses a command line, or exits with help or a usage error.
+    pub fn read(arguments: impl Iterator<Item = OsString>) -> Self {
         // The original scripts have `-tp`, which is neither a short flag nor a long one.
         let respell = |argument: OsString| match argument.to_str().and_then(|text| text.strip_prefix("-tp")) {
             Some(rest) if rest.is_empty() || rest.starts_with('=') => format!("--tp-size{rest}").into(),
             _ => argument,
         };
-        Self::parse_from(std::env::args_os().map(respell))
+        // A negative size is then refused as a value of its flag, and not as an unknown flag.
+        let signed = |flag: clap::Arg| {
+            let takes_values = flag.get_action().takes_values();
+            flag.allow_negative_numbers(takes_values)
+        };
+        let command = Self::command().mut_subcommands(|command| command.mut_args(signed));
+        Self::from_arg_matches(&command.get_matches_from(arguments.map(respell))).unwrap_or_else(|error| error.exit())
     }
 }
 

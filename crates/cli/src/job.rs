@@ -212,6 +212,9 @@ struct Idle {
     /// The inputs of w8a8-block are always FP8
     #[arg(long, value_parser = ["fp8"])]
     input_type: Option<String>,
+    /// Compilers are replaced as they go, so there is no cache to clear
+    #[arg(long, env = "VLLM_MOT_TUNE_CACHE_CLEAR_INTERVAL", value_name = "N")]
+    cache_clear_interval: Option<String>,
 }
 
 impl Flags {

@@ -4,6 +4,7 @@ mod args;
 mod job;
 mod json;
 mod progress;
+mod ray;
 mod text;
 
 use std::io::{self, Write};
@@ -13,7 +14,7 @@ use anyhow::{Context, bail};
 use tiletune::{ConfigFile, Event, Job, Report, Section};
 
 use args::{Cli, Command, Lookup};
-use progress::Progress;
+use progress::{Progress, say};
 
 /// What a command has to say on standard output, and what it could not do.
 struct Output {
@@ -22,10 +23,10 @@ struct Output {
 }
 
 fn main() -> ExitCode {
-    let output = match run(Cli::read()) {
+    let output = match run(Cli::read(std::env::args_os())) {
         Ok(output) => output,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            say(&format!("error: {error:#}\n"));
             return ExitCode::from(if error.downcast_ref().is_some_and(tiletune::Error::is_usage) { 2 } else { 1 });
         }
     };
@@ -36,13 +37,13 @@ fn main() -> ExitCode {
     {
         failures.push(format!("cannot write the results: {error}"));
     }
-    failures.iter().for_each(|failure| eprintln!("error: {failure}"));
+    failures.iter().for_each(|failure| say(&format!("error: {failure}\n")));
     ExitCode::from(u8::from(!failures.is_empty()))
 }
 
 fn run(Cli { command, json }: Cli) -> anyhow::Result<Output> {
     let plain = |text| Output { text, failures: Vec::new() };
-    type Run = fn(&Job, &(dyn Fn(Event) + Sync)) -> Result<Report, tiletune::Error>;
+    type Run<'a> = &'a dyn Fn(&Job, &(dyn Fn(Event) + Sync)) -> Result<Report, tiletune::Error>;
     let report = |run: Run, job: Job| -> anyhow::Result<Output> {
         let progress = Progress::default();
         let report = run(&job, &|event| progress.show(event))?;
@@ -53,19 +54,26 @@ fn run(Cli { command, json }: Cli) -> anyhow::Result<Output> {
     match command {
         Command::Plan(flags) => {
             let plan = tiletune::plan(&flags.job()?)?;
-            eprint!("{}", text::remarks(&plan));
+            say(&text::remarks(&plan));
             Ok(plain(if json { json::render(&plan) } else { text::plan(&plan) }))
         }
-        Command::Tune { flags, search } => report(tiletune::tune, search.apply(flags.job()?)),
+        Command::Tune { flags, search, ray } => {
+            let job = search.apply(flags.job()?);
+            match ray.cluster()? {
+                Some((ray, arguments)) => report(&|job, events| ray.tune(job, &arguments, events), job),
+                None => report(&tiletune::tune, job),
+            }
+        }
+        Command::RayJob => Ok(ray::serve().map(|()| plain(String::new()))?),
         Command::Bench { flags, against } => {
             let mut job = flags.job()?;
             job.against = against;
-            report(tiletune::bench, job)
+            report(&tiletune::bench, job)
         }
         Command::Compile { flags, budget } => {
             let mut job = flags.job()?;
             job.search.budget = budget;
-            report(tiletune::compile, job)
+            report(&tiletune::compile, job)
         }
         Command::Lookup(lookup) => look_up(&lookup).map(plain),
         Command::Merge { folders, save_dir } => {
@@ -92,7 +100,7 @@ fn look_up(Lookup { file, batch_size, shape }: &Lookup) -> anyhow::Result<String
     };
     let (key, entry) = table.nearest(*batch_size).with_context(|| format!("{} has no entries", file.display()))?;
     if key != *batch_size {
-        eprintln!("the nearest key is {key}");
+        say(&format!("the nearest key is {key}\n"));
     }
     Ok(json::render(entry))
 }

@@ -1,7 +1,7 @@
 //! Progress on standard error: bars on a terminal, and plain lines anywhere else.
 
 use std::collections::HashMap;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,11 @@ use crate::text;
 /// A log gets a line for a task no more often than this.
 const LINE_EVERY: Duration = Duration::from_secs(5);
 const STEPS: f64 = 1000.0;
+
+/// Writes to standard error. A closed terminal or a full log is no reason to end a run.
+pub fn say(text: &str) {
+    io::stderr().write_all(text.as_bytes()).ok();
+}
 
 #[derive(Default)]
 pub struct Progress {
@@ -30,7 +35,7 @@ struct State {
 
 impl Progress {
     fn say(&self, line: &str) {
-        self.bars.suspend(|| eprint!("{line}"));
+        self.bars.suspend(|| say(line));
     }
 
     pub fn show(&self, event: Event) {

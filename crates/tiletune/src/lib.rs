@@ -26,6 +26,8 @@ mod machine;
 mod merge;
 mod planner;
 mod precision;
+#[cfg(feature = "ray")]
+mod ray;
 mod replay;
 mod report;
 mod run;
@@ -37,6 +39,8 @@ pub use job::{CpuOptions, Job, LoraOptions, Search, Shard};
 pub use merge::{Merged, merge};
 pub use planner::{Plan, Skipped, Task, plan};
 pub use precision::Precision;
+#[cfg(feature = "ray")]
+pub use ray::Ray;
 pub use replay::replay;
 pub use report::{Event, Measurement, Report, TaskReport, Timeline};
 pub use run::{bench, compile, tune};

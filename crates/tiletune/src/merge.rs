@@ -1,7 +1,7 @@
 //! Joining the save folders of several runs or shards.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use serde::Serialize;
@@ -64,11 +64,18 @@ pub(crate) fn list(root: &Path, folder: &Path, files: &mut BTreeSet<PathBuf>) ->
             if path != Path::new(JOURNALS) && path.components().count() <= DEEPEST {
                 list(root, &path, files)?;
             }
-        } else if Engine::ALL.iter().any(|&engine| FileName::parse(engine, &name.to_string_lossy()).is_ok()) {
+        } else if could_be_saved(&path) {
             files.insert(path);
         }
     }
     Ok(())
+}
+
+/// Whether a relative path stays in its folder, and ends in some engine's name for a config file.
+pub(crate) fn could_be_saved(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    path.components().all(|part| matches!(part, Component::Normal(_)))
+        && Engine::ALL.iter().any(|&engine| FileName::parse(engine, &name).is_ok())
 }
 
 /// A measured entry, and the section that it is in.

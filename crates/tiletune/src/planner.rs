@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tiletune_shapes::{Model, Parallel};
 
@@ -16,7 +16,7 @@ use crate::{Engine, Error, Family, Job, precision};
 const USUAL_TRITON: &str = "3.9.0";
 
 /// What a job calls for.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Plan {
     /// One for each table to tune.
@@ -28,7 +28,7 @@ pub struct Plan {
 }
 
 /// One table: a shape on one kernel, in one file.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Task {
     /// The kind of kernel.
@@ -50,7 +50,7 @@ pub struct Task {
 }
 
 /// A family that is not tuned.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Skipped {
     /// Which.

@@ -54,7 +54,7 @@ impl Report {
 }
 
 /// What came of one task.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TaskReport {
     /// The task.
@@ -108,7 +108,7 @@ pub struct Measurement {
 }
 
 /// Where a run's time went, in seconds. With several GPUs, their parts are added up.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Timeline {
     /// The whole run.
