@@ -11,6 +11,8 @@ use crate::{CpuPath, CpuQuant, Engine, Entry, Error, Family, Overrides, Precisio
 
 /// The most tokens in a batch.
 pub(crate) const MOST_TOKENS: u32 = 1 << 20;
+/// The most elements in a launch's output. No GPU holds them, and the blocks of a larger grid might not be countable.
+pub(crate) const MOST_OUTPUTS: u64 = 1 << 36;
 /// The most batch sizes, or shapes, in one job.
 const MOST_LISTED: usize = 1024;
 
@@ -224,6 +226,11 @@ impl Default for Job {
 }
 
 impl Job {
+    /// The largest batch size, as given or else of the standard ones.
+    pub(crate) fn most_tokens(&self) -> u32 {
+        self.batch_sizes.iter().copied().max().unwrap_or(4096)
+    }
+
     /// Refuses sizes that no model or kernel has.
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let check = |flag: &str, sizes: &[u32], most: u32| match sizes.iter().find(|size| !(1..=most).contains(size)) {

@@ -7,7 +7,7 @@ use tiletune_shapes::{LayerKind, Linear, QuantFormat, Quantization};
 use tiletune_w8a8_block::W8a8;
 
 use super::{Draft, Scope};
-use crate::job::MOST_TOKENS;
+use crate::job::{MOST_OUTPUTS, MOST_TOKENS};
 use crate::run::{Backend, Engined};
 use crate::{Engine, Error, Precision};
 
@@ -54,6 +54,11 @@ pub fn w8a8(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
         Precision::Fp32 => Dtype::F32,
         _ => return Err(Error::usage("--out-dtype is bfloat16, float16 or float32")),
     };
+    if let Some(([n, _], _)) =
+        shapes.iter().find(|([n, _], _)| u64::from(*n) * u64::from(job.most_tokens()) > MOST_OUTPUTS)
+    {
+        return Err(Error::usage(format!("{} tokens by {n} outputs are too many for one launch", job.most_tokens())));
+    }
     let block = job.block_shape.or(own_block).unwrap_or([128, 128]);
     scope.notes.push(
         match scope.engine {

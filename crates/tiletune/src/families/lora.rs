@@ -85,7 +85,7 @@ fn assumed(scope: &mut Scope) -> Result<Vec<Adapted>, Error> {
     }
     let qkv = job.lora.qkv_output_dim.unwrap_or(4 * hidden);
     let mlp = job.overrides.intermediate_size.unwrap_or(3 * hidden);
-    if !qkv.is_multiple_of(4 * tp) || !mlp.is_multiple_of(tp) {
+    if !qkv.is_multiple_of(tp.saturating_mul(4)) || !mlp.is_multiple_of(tp) {
         return Err(Error::usage(format!(
             "a QKV width of {qkv} in quarters and an MLP width of {mlp} must divide by --tp-size {tp}"
         )));

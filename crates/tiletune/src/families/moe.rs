@@ -6,6 +6,7 @@ use tiletune_shapes::{Conventions, MoeLayer, QuantFormat, Scales};
 use tiletune_tunecfg::{FileName, Layout, Table};
 
 use super::{Draft, Scope};
+use crate::job::MOST_OUTPUTS;
 use crate::run::{Backend, Companion, Engined};
 use crate::{Engine, Error, Family};
 
@@ -37,10 +38,14 @@ fn unit(scope: &mut Scope, moe: &MoeLayer) -> Result<Vec<Draft>, Error> {
     (layer.global_experts, layer.fused_shared) = (moe.global_experts, moe.fused_shared);
     (layer.gated, layer.renormalise) = (moe.gated, moe.renormalize);
     (layer.dtype, layer.weights) = (scope.activations()?, weights(scope, moe)?);
-    if let Some(tokens) =
-        scope.job.batch_sizes.iter().find(|&&tokens| u64::from(tokens) * u64::from(moe.top_k) > 1 << 24)
-    {
+    let tokens = scope.job.most_tokens();
+    let [rows, width, hidden] = [u64::from(tokens) * u64::from(moe.top_k), moe.width.into(), moe.hidden.into()];
+    if rows > 1 << 24 || rows * hidden.max(2 * width) > MOST_OUTPUTS {
         return Err(Error::usage(format!("{tokens} tokens with top-k {} are too many rows for one launch", moe.top_k)));
+    }
+    if moe.global_experts > 1 << 16 || width * hidden > 1 << 30 {
+        let sizes = format!("{} experts of {width} by {hidden}", moe.global_experts);
+        return Err(Error::usage(format!("{sizes} are over the limit of 65536 experts, or of 2^30 weights in one")));
     }
     let main = FusedMoe::new(scope.engine, layer, scope.job.seed);
     let Some(down) = scope.gpu.and_then(|gpu| main.down_file(gpu)) else {
