@@ -1,8 +1,8 @@
 //! Submits the shards, follows their logs, and tries again those that fail.
 
 use std::sync::atomic::Ordering;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use super::Ray;
 use super::client::{Client, Fault, Resources, Status, last_line};
@@ -15,6 +15,8 @@ const QUICKEST_LOOK: Duration = Duration::from_millis(50);
 const SLOWEST_LOOK: Duration = Duration::from_secs(2);
 /// A dashboard that is silent for this long is taken to be gone.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(120);
+/// A wait for the first job that is worth a word.
+const LONG_QUEUE: Duration = Duration::from_secs(30);
 /// One GPU keeps no more compilers busy.
 const MOST_CPUS_FOR_A_GPU: u32 = 24;
 
@@ -89,7 +91,7 @@ fn share_out(ray: &Ray, job: &Job, client: &Client, events: &dyn Fn(Event)) -> R
 
 impl Watch<'_> {
     fn follow(&mut self, ray: &Ray, parts: &mut [Part], start: Instant) -> Result<(), Error> {
-        let mut last_heard = start;
+        let (mut last_heard, mut said_queued) = (start, false);
         while parts.iter().any(|part| !part.done) {
             for part in parts.iter_mut().filter(|part| !part.done) {
                 if ray.stop.load(Ordering::Relaxed) {
@@ -101,6 +103,10 @@ impl Watch<'_> {
                     Err(fault) if last_heard.elapsed() > LONGEST_OUTAGE => return Err(fault.into()),
                     Err(_) => {}
                 }
+            }
+            if self.plan.is_none() && start.elapsed() > LONG_QUEUE && !mem::replace(&mut said_queued, true) {
+                let Resources { cpus, gpus } = self.reserved;
+                (self.events)(Event::Warning(format!("no job has started yet; each needs {gpus} GPU and {cpus} CPUs")));
             }
             thread::sleep((start.elapsed() / 20).clamp(QUICKEST_LOOK, SLOWEST_LOOK));
         }
