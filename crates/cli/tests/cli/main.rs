@@ -1,0 +1,17 @@
+//! The `tiletune` executable, driven as a user drives it.
+//!
+//! GPU families run on [`mock`]s of the worker and of Python, so only the ignored tests need more than Rust.
+#![cfg(target_os = "linux")]
+
+mod bad_input;
+mod commands;
+mod engines;
+mod faults;
+mod files;
+mod kills;
+mod mock;
+mod models;
+mod ray;
+mod rig;
+mod script_flags;
+mod shards;
