@@ -16,7 +16,7 @@ struct Operand {
   u32 nibbles;                      // Two values in a byte, the even column in the low half.
   u32 rows_per_group, columns, scale_rows, scale_columns;
   float zero;                       // Subtracted when there is no `zeros`.
-  u32 unused;
+  u32 scales_by_column;             // Only for a single matrix with a scale for each row.
 };
 
 // At most 64 rows that meet the same weights. The layout of `Strip` in reference.rs.
@@ -38,6 +38,7 @@ struct Row {
     u32 scales_per_row = blocks_of(m.columns, m.scale_columns);
     values = whole_row * m.columns;
     scales = ((u64)group * blocks_of(m.rows_per_group, m.scale_rows) + row / m.scale_rows) * scales_per_row;
+    if (m.scales_by_column) scales = row;
     zeros = m.nibbles ? whole_row / 2 * scales_per_row : scales;
     zero_shift = row % 2 * 4;
   }
@@ -48,7 +49,8 @@ struct Row {
                             : load(m.values, m.dtype, index);
     float zero = m.zero;
     if (m.zeros) zero = m.nibbles ? m.zeros[zeros + scale_column] >> zero_shift & 15 : m.zeros[zeros + scale_column];
-    return m.scales ? (value - zero) * load(m.scales, m.scale_dtype, scales + scale_column) : value;
+    u64 scale = scales + (u64)scale_column * (m.scales_by_column ? m.rows_per_group : 1);
+    return m.scales ? (value - zero) * load(m.scales, m.scale_dtype, scale) : value;
   }
 };
 

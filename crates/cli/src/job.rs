@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use tiletune::{CpuPath, CpuQuant, Engine, Error, Family, Job, Precision, Shard};
+use tiletune::{CpuPath, CpuQuant, Engine, Error, Family, GpuPath, Job, Precision, Shard};
 
 use crate::args::shape;
 
@@ -109,6 +109,9 @@ struct GpuFamilies {
     /// w8a8-block: the fixed list of DeepSeek-V3 shapes in the engines' own tuner
     #[arg(long)]
     deepseek_shapes: bool,
+    /// Keep native kernels to wgmma, mma or mma-fp8 [default: the best that the GPU has]
+    #[arg(long, value_name = "PATH")]
+    gpu_path: Option<GpuPath>,
     /// mot: the VAE tokens of one image
     #[arg(long, env = "VAE_CHUNK_SIZE", default_value_t = 1024, value_name = "TOKENS")]
     vae_chunk_size: u32,
@@ -253,7 +256,7 @@ impl GpuFamilies {
             self.block_n.or(self.block_k).map(|_| [self.block_n, self.block_k].map(|size| size.unwrap_or(128)));
         (job.per_channel, job.group_size) = (self.per_channel_quant, self.group_size);
         (job.out_dtype, job.script_shapes) = (self.out_dtype.unwrap_or_default(), self.deepseek_shapes);
-        job.vae_tokens = self.vae_chunk_size;
+        (job.vae_tokens, job.gpu_path) = (self.vae_chunk_size, self.gpu_path);
         (job.lora.rank, job.lora.qkv_output_dim, job.lora.total_tokens) =
             (self.rank, self.qkv_output_dim, self.total_tokens);
     }

@@ -11,9 +11,6 @@ use crate::protocol::{Comparison, Entrant, Launch, Measure, Reading};
 use crate::tensor::{Contents, MOST_TURNS};
 use crate::{Compiler, Error, Gpu, Kernel, Plan, Program};
 
-/// The driver's context and the buffer that evicts L2 take under a gigabyte. More than this in use is someone else's.
-const OWN_BYTES: u64 = 2 << 30;
-
 /// Compiles, checks and times the configs of one kernel on one GPU.
 pub struct Bench<'a, K: Kernel> {
     kernel: &'a K,
@@ -59,7 +56,7 @@ impl<'a, K: Kernel> Bench<'a, K> {
         for problem in problems {
             let plan = kernel.plan(program.target(), problem.batch_size, &space.config(&problem.default));
             for call in &plan.calls {
-                crate::triton::bind(program.target(), call, true)?;
+                program.order(call, true)?;
             }
             let l2_bytes = gpu.limits().l2_bytes;
             let tensors = plan.tensors().map(|tensor| &tensor.spec);
@@ -119,8 +116,7 @@ impl<'a, K: Kernel> Bench<'a, K> {
                 if self.needed_bytes > free_bytes {
                     return Err(Error::TooLarge { needed_bytes: self.needed_bytes, free_bytes });
                 }
-                let used_bytes = self.gpu.limits().memory_bytes.saturating_sub(free_bytes);
-                self.spent.others_bytes = if used_bytes > OWN_BYTES { used_bytes } else { 0 };
+                self.spent.others_bytes = self.gpu.others_bytes();
                 harness
             }
         };

@@ -17,6 +17,7 @@ pub struct Matrix<T = Tensor> {
     pub(crate) columns: u32,
     pub(crate) scales: Option<T>,
     pub(crate) scale_block: (u32, u32),
+    pub(crate) scales_by_column: bool,
     pub(crate) nibbles: bool,
     pub(crate) zero: f32,
     pub(crate) zeros: Option<T>,
@@ -31,7 +32,18 @@ impl Matrix {
     pub fn plain(name: &str, dtype: Dtype, [count, rows, columns]: [u32; 3], deviation: f32) -> Self {
         let values = Tensor::normal(name, dtype, elements([count, rows, columns]), deviation);
         let scale_block = (Self::WHOLE, Self::WHOLE);
-        Self { values, rows, columns, scales: None, scale_block, nibbles: false, zero: 0.0, zeros: None, bias: None }
+        Self {
+            values,
+            rows,
+            columns,
+            scales: None,
+            scale_block,
+            scales_by_column: false,
+            nibbles: false,
+            zero: 0.0,
+            zeros: None,
+            bias: None,
+        }
     }
 
     /// FP8 or int8 values with an fp32 scale for each `block` of rows and columns. `deviation` is that of the products
@@ -72,6 +84,11 @@ impl Matrix {
         let len = elements([count, self.rows.div_ceil(rows), self.columns.div_ceil(columns)]);
         let scales = Tensor::uniform(format!("{} scales", self.values.spec.name), dtype, len, 0.5 * size, 1.5 * size);
         Self { scales: Some(scales), scale_block: (rows, columns), ..self }
+    }
+
+    /// Stores the scales of activations column-major, so that those of neighbouring rows are neighbours.
+    pub fn scales_by_column(self) -> Self {
+        Self { scales_by_column: true, ..self }
     }
 
     /// Adds a bias: one random value for each row of these weights.
@@ -134,6 +151,7 @@ impl Matrix {
             columns: self.columns,
             scales: self.scales.as_ref().map(name),
             scale_block: self.scale_block,
+            scales_by_column: self.scales_by_column,
             nibbles: self.nibbles,
             zero: self.zero,
             zeros: self.zeros.as_ref().map(name),

@@ -1,8 +1,8 @@
-//! The compile pool: Triton on all cores, ahead of the GPU, behind the binary cache.
+//! The compile pool: Triton or NVRTC on all cores, ahead of the GPU, behind the binary cache.
 
 use std::collections::{HashMap, VecDeque};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -11,9 +11,12 @@ use tiletune_tune::Outcome;
 
 use crate::blame::{passing, straggled};
 use crate::cache::{self, Binary};
+use crate::nvrtc::{self, Nvrtc};
+use crate::plan::Language;
+use crate::program::Order;
 use crate::protocol::Launch;
-use crate::triton::{Answer, Job, Lifted, Process, bind};
-use crate::{Call, Error, Plan, Python, Source, Target, nvrtc};
+use crate::triton::{Answer, Job, Lifted, Process};
+use crate::{Call, Error, Plan, Program, Python, Source, Target};
 
 /// No compile is waited for longer than this.
 const LONGEST_COMPILE: Duration = Duration::from_secs(180);
@@ -45,20 +48,12 @@ pub struct CompileTotals {
     pub core_s: f64,
 }
 
-/// An engine's kernel, ready to be compiled for one kind of GPU.
-#[derive(Clone, Debug)]
-pub struct Program {
-    target: Target,
-    lifted: Arc<Lifted>,
-    digest: String,
-    folder: PathBuf,
-}
-
 struct Shared {
-    python: Python,
+    /// Or why there is none, which matters only to a Triton kernel.
+    python: Result<Python, String>,
+    nvrtc: OnceLock<Result<Arc<Nvrtc>, String>>,
     cache_dir: PathBuf,
-    triton_version: String,
-    cache_only: bool,
+    cached_triton: Option<String>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -66,7 +61,7 @@ struct Shared {
 #[derive(Default)]
 struct State {
     builds: HashMap<PathBuf, Build>,
-    queue: VecDeque<(PathBuf, Arc<Lifted>, Job)>,
+    queue: VecDeque<(PathBuf, Order)>,
     recent_s: VecDeque<f64>,
     totals: CompileTotals,
     failure: Option<String>,
@@ -80,34 +75,22 @@ struct Build {
 }
 
 impl Compiler {
-    /// Compiles with the Triton of `python`, on `jobs` cores or else all of them.
-    pub fn new(python: Python, cache_dir: &Path, jobs: Option<usize>) -> Result<Self, Error> {
-        let version = python.triton_version().map(str::to_owned).ok_or_else(|| {
-            Error::Toolchain(format!(
-                "{} has no Triton; run `pip install triton`, or name the engine's Python with --python",
-                python.executable().display()
-            ))
-        })?;
+    /// Compiles on `jobs` cores, or else all of them. Native kernels need no `python`, though NVRTC is sought beside it.
+    ///
+    /// With `cached_triton` no Triton kernel is compiled: the binaries are those that this version left in the cache,
+    /// perhaps on another machine.
+    pub fn new(
+        python: Result<Python, String>,
+        cache_dir: &Path,
+        jobs: Option<usize>,
+        cached_triton: Option<String>,
+    ) -> Self {
         let cores = || thread::available_parallelism().map_or(1, usize::from).min(MOST_PROCESSES);
-        Ok(Self::start(python, cache_dir, version, jobs.unwrap_or_else(cores).max(1), false))
-    }
-
-    /// Compiles nothing, and uses what this version of Triton left in the cache, perhaps on another machine.
-    pub fn cache_only(python: Python, cache_dir: &Path, triton_version: &str) -> Self {
-        Self::start(python, cache_dir, triton_version.to_owned(), 1, true)
-    }
-
-    fn start(python: Python, cache_dir: &Path, triton_version: String, jobs: usize, cache_only: bool) -> Self {
-        let (cache_dir, state, changed) = (cache_dir.to_owned(), Mutex::default(), Condvar::new());
-        let shared = Arc::new(Shared { python, cache_dir, triton_version, cache_only, state, changed });
+        let (cache_dir, (nvrtc, state, changed)) = (cache_dir.to_owned(), Default::default());
+        let shared = Arc::new(Shared { python, nvrtc, cache_dir, cached_triton, state, changed });
         let spawn = |shared: Arc<Shared>| thread::spawn(move || shared.work());
-        let threads = (0..jobs).map(|_| spawn(shared.clone())).collect();
+        let threads = (0..jobs.unwrap_or_else(cores).max(1)).map(|_| spawn(shared.clone())).collect();
         Self { shared, lifted: Mutex::default(), threads }
-    }
-
-    /// The version of Triton that the binaries come from.
-    pub fn triton_version(&self) -> &str {
-        &self.shared.triton_version
     }
 
     /// How many compiles run at once.
@@ -120,21 +103,28 @@ impl Compiler {
         self.shared.lock().totals
     }
 
-    /// Lifts a kernel from the engine's package in the folder `package`.
-    pub fn program(&self, package: &Path, source: Source, gpu: &GpuLimits) -> Result<Program, Error> {
+    /// Finds a kernel's code and its compiler. A Triton kernel is lifted from the engine's folder `package`.
+    pub fn program(&self, package: Option<&Path>, source: Source, gpu: &GpuLimits) -> Result<Program, Error> {
+        let cache_dir = &self.shared.cache_dir;
+        let (usual_file, functions) = match source.0 {
+            Language::Cuda(parts) => return Ok(Program::cuda(self.shared.nvrtc()?, parts, gpu, cache_dir)),
+            Language::Triton { usual_file, functions } => (usual_file, functions),
+        };
+        let python = self.shared.python()?;
+        let version = self.shared.cached_triton.as_deref().or(python.triton_version()).ok_or_else(|| {
+            Error::Toolchain(format!(
+                "{} has no Triton; run `pip install triton`, or name the engine's Python with --python",
+                python.executable().display()
+            ))
+        })?;
+        let package = package.ok_or_else(|| Error::Kernel(format!("{} needs its engine's folder", functions[0])))?;
         let mut known = self.lifted.lock().unwrap_or_else(PoisonError::into_inner);
         let lifted = match known.get(&(package.to_owned(), source)) {
             Some(lifted) => lifted.clone(),
-            None => Arc::new(self.shared.python.lift(package, &source)?),
+            None => Arc::new(python.lift(package, usual_file, functions)?),
         };
         known.insert((package.to_owned(), source), lifted.clone());
-        let version = self.triton_version().replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-        Ok(Program {
-            target: Target { functions: lifted.functions.clone(), ..Target::new(gpu.clone()) },
-            digest: cache::digest(lifted.source.as_bytes()),
-            folder: self.shared.cache_dir.join(format!("triton_{version}")),
-            lifted,
-        })
+        Ok(Program::triton(lifted, version, gpu, cache_dir))
     }
 
     /// Fills the cache with every binary that these plans can need, and the harness. Gives the reason for each plan
@@ -145,33 +135,31 @@ impl Compiler {
             calls.map(|(call, exact)| self.submit(program, call, exact, true)).collect()
         };
         let launches = plans.iter().map(submit).collect::<Result<Vec<_>, _>>()?;
-        self.harness(&program.target)?;
+        self.harness(program.target())?;
         let reason = |failure: Outcome| failure.reason().unwrap_or_default().to_owned();
         launches.iter().map(|launches| Ok(self.wait_all(launches)?.err().map(reason))).collect()
     }
 
     pub(crate) fn harness(&self, target: &Target) -> Result<PathBuf, Error> {
-        nvrtc::harness(&self.shared.cache_dir, target.arch(), self.shared.python.search_path())
+        nvrtc::harness(&self.shared.cache_dir, target.arch(), || self.shared.nvrtc())
     }
 
     /// Starts on the binary for a call, and returns at once.
     pub(crate) fn submit(&self, program: &Program, call: &Call, exact: bool, needed: bool) -> Result<Launch, Error> {
-        let (job, values) = bind(&program.target, call, exact)?;
-        let key = cache::digest(format!("{}{}", program.digest, serde_json::json!(job)).as_bytes());
-        let binary = program.folder.join(key + ".bin");
-
+        let (launch, order) = program.order(call, exact)?;
+        let binary = &launch.binary;
         let mut state = self.shared.lock();
         let given_up =
             |build: &Build| needed && !build.needed && matches!(build.result, Some(Err(Outcome::TimedOut(_))));
-        match state.builds.get_mut(&binary).filter(|build| !given_up(build)) {
+        match state.builds.get_mut(binary).filter(|build| !given_up(build)) {
             Some(build) => build.needed |= needed,
             None => {
                 state.builds.insert(binary.clone(), Build { needed, result: None });
-                state.queue.push_back((binary.clone(), program.lifted.clone(), job));
+                state.queue.push_back((binary.clone(), order));
                 self.shared.changed.notify_all();
             }
         }
-        Ok(Launch { binary, grid: call.grid, dependent: call.dependent, values })
+        Ok(launch)
     }
 
     /// The binaries of submitted launches, or the outcome of the first that has none.
@@ -206,18 +194,6 @@ impl Drop for Compiler {
     }
 }
 
-impl Program {
-    /// The device and the kernel's signature.
-    pub fn target(&self) -> &Target {
-        &self.target
-    }
-
-    /// A hash of the kernel's source.
-    pub fn digest(&self) -> &str {
-        &self.digest
-    }
-}
-
 /// A thread's Python process, and the compiles it has done.
 type Slot = Option<(Process, u32)>;
 
@@ -226,15 +202,24 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn python(&self) -> Result<&Python, Error> {
+        self.python.as_ref().map_err(|reason| Error::Toolchain(reason.clone()))
+    }
+
+    fn nvrtc(&self) -> Result<Arc<Nvrtc>, Error> {
+        let find = || Nvrtc::find(self.python.as_ref().map_or(&[], Python::search_path)).map(Arc::new);
+        self.nvrtc.get_or_init(|| find().map_err(|error| error.to_string())).clone().map_err(Error::Toolchain)
+    }
+
     fn work(&self) {
         let mut slot = None;
         loop {
             let idle = self.changed.wait_while(self.lock(), |state| state.queue.is_empty() && !state.closed);
             let mut state = idle.unwrap_or_else(PoisonError::into_inner);
-            let Some((path, lifted, job)) = state.queue.pop_front().filter(|_| !state.closed) else { return };
+            let Some((path, order)) = state.queue.pop_front().filter(|_| !state.closed) else { return };
             drop(state);
 
-            let built = self.build(&mut slot, &path, &lifted, &job);
+            let built = self.build(&mut slot, &path, &order);
             let mut state = self.lock();
             match (built, state.builds.get_mut(&path)) {
                 (Ok(result), Some(build)) => build.result = Some(result),
@@ -245,25 +230,27 @@ impl Shared {
         }
     }
 
-    fn build(
-        &self,
-        slot: &mut Slot,
-        path: &Path,
-        lifted: &Lifted,
-        job: &Job,
-    ) -> Result<Result<Binary, Outcome>, Error> {
+    fn build(&self, slot: &mut Slot, path: &Path, order: &Order) -> Result<Result<Binary, Outcome>, Error> {
         if let Some((compiled, _)) = cache::read(path) {
             self.lock().totals.cached += 1;
             return Ok(compiled.map_err(Outcome::BuildFailed));
         }
-        if self.cache_only {
-            return Ok(Err(Outcome::Rejected(passing(format!("not in the cache of Triton {}", self.triton_version)))));
-        }
-        // A process may die of something other than this job, such as the kernel's memory killer.
-        let mut answer = self.compile(slot, path, lifted, job)?;
-        if matches!(answer, Answer::Died(_)) {
-            answer = self.compile(slot, path, lifted, job)?;
-        }
+        let answer = match (order, &self.cached_triton) {
+            (Order::Cuda { nvrtc, source, build, arch }, _) => {
+                let start = Instant::now();
+                let (compiled, cubin) = nvrtc.build(source, build, *arch);
+                self.lock().count(start);
+                Answer::Lasting(compiled, cubin)
+            }
+            (_, Some(version)) => {
+                return Ok(Err(Outcome::Rejected(passing(format!("not in the cache of Triton {version}")))));
+            }
+            // A process may die of something other than this job, such as the kernel's memory killer.
+            (Order::Triton(lifted, job), None) => match self.compile(slot, path, lifted, job)? {
+                Answer::Died(_) => self.compile(slot, path, lifted, job)?,
+                answer => answer,
+            },
+        };
         Ok(match answer {
             Answer::Lasting(compiled, cubin) => {
                 cache::write(path, &compiled, &cubin)?;
@@ -277,7 +264,7 @@ impl Shared {
     fn compile(&self, slot: &mut Slot, path: &Path, lifted: &Lifted, job: &Job) -> Result<Answer, Error> {
         let (mut process, done) = match slot.take() {
             Some(running) => running,
-            None => (Process::start(&self.python)?, 0),
+            None => (Process::start(self.python()?)?, 0),
         };
         let start = Instant::now();
         process.send(&lifted.source, job);
@@ -289,8 +276,7 @@ impl Shared {
         };
 
         let mut state = self.lock();
-        state.totals.compiled += 1;
-        state.totals.core_s += start.elapsed().as_secs_f64();
+        state.count(start);
         if let Answer::Lasting(Ok(binary), _) = &answer {
             state.recent_s.push_front(binary.compile_s);
             state.recent_s.truncate(RECENT_COMPILES);
@@ -304,6 +290,11 @@ impl Shared {
 }
 
 impl State {
+    fn count(&mut self, start: Instant) {
+        self.totals.compiled += 1;
+        self.totals.core_s += start.elapsed().as_secs_f64();
+    }
+
     /// How long the compile of `path` may take.
     fn patience(&self, path: &Path) -> Duration {
         if self.closed {

@@ -30,6 +30,18 @@ pub enum Error {
     /// The worker fails at work that involves no candidate.
     #[error("the GPU worker failed: {0}")]
     Worker(String),
+    /// A native kernel cannot run this shape or tile.
+    #[error("the native kernel cannot run this: {0}")]
+    Unsupported(#[from] tiletune_space::Rejection),
+    /// A launch was given an argument that the kernel cannot take.
+    #[error("{0}")]
+    Argument(String),
+    /// The driver refused a call in the caller's own context.
+    #[error("{0}")]
+    Driver(String),
+    /// A tuned table does not hold this kernel's configs.
+    #[error(transparent)]
+    Table(#[from] tiletune_tunecfg::Error),
     /// The binary cache cannot be written.
     #[error("cannot write {}: {cause}; free some space or choose another --cache-dir", path.display())]
     #[non_exhaustive]

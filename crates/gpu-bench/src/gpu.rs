@@ -16,6 +16,9 @@ use crate::{Check, Error, Matrix, Plan, Worker};
 /// Starting the driver on a machine with many GPUs, or computing the largest reference, takes a part of this.
 const CHORE_LIMIT: Duration = Duration::from_secs(120);
 
+/// The driver's context and the buffer that evicts L2 take under a gigabyte. More than this in use is someone else's.
+const OWN_BYTES: u64 = 2 << 30;
+
 /// A device that kernels can be timed on.
 pub struct Gpu {
     worker: Worker,
@@ -27,6 +30,8 @@ pub struct Gpu {
     held: Option<Held>,
     /// Whether the last candidate to run alone came back. If not, the next failure may be the device's and not its own.
     sound: bool,
+    /// The free memory when the device was first opened. Later the driver keeps some for kernels that spilled.
+    first_free_bytes: Option<u64>,
 }
 
 /// What the worker holds, once it has opened the device.
@@ -63,6 +68,7 @@ impl Gpu {
             link: link.take(),
             held: None,
             sound: false,
+            first_free_bytes: None,
         };
         Ok(devices.map_err(Error::NoGpu)?.into_iter().zip(0..).map(gpu).collect())
     }
@@ -77,6 +83,12 @@ impl Gpu {
         &self.limits
     }
 
+    /// The memory that another process seemed to hold when the device was opened.
+    pub(crate) fn others_bytes(&self) -> u64 {
+        let used_bytes = self.first_free_bytes.map_or(0, |free| self.limits.memory_bytes.saturating_sub(free));
+        if used_bytes > OWN_BYTES { used_bytes } else { 0 }
+    }
+
     /// Frees all that earlier tasks left, and gives the free memory in bytes.
     pub(crate) fn clear(&mut self, harness: &Path) -> Result<u64, Error> {
         if self.held.is_none() {
@@ -84,7 +96,10 @@ impl Gpu {
         }
         self.held = Some(Held::default());
         match self.chore(&Ask::Clear)? {
-            Reply::Cleared { free_bytes } => Ok(free_bytes),
+            Reply::Cleared { free_bytes } => {
+                self.first_free_bytes.get_or_insert(free_bytes);
+                Ok(free_bytes)
+            }
             other => Err(Error::Worker(format!("it answered {other:?}"))),
         }
     }

@@ -3,12 +3,15 @@
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
 use std::{env, ptr};
 
 use libloading::Library;
 
 use crate::Error;
-use crate::cache::{self, Binary};
+use crate::cache::{self, Binary, Compiled};
+use crate::native::Build;
 
 const HARNESS: &str = concat!(
     include_str!("../kernels/harness/elements.cuh"),
@@ -17,17 +20,21 @@ const HARNESS: &str = concat!(
 );
 
 /// The cache file that holds the harness for this architecture, compiled now if need be.
-pub fn harness(cache_dir: &Path, arch: u32, python_path: &[PathBuf]) -> Result<PathBuf, Error> {
+pub fn harness(
+    cache_dir: &Path,
+    arch: u32,
+    nvrtc: impl FnOnce() -> Result<Arc<Nvrtc>, Error>,
+) -> Result<PathBuf, Error> {
     let path = cache_dir.join(format!("harness/sm{arch}-{}.bin", cache::digest(HARNESS.as_bytes())));
     if cache::read(&path).is_none() {
-        let cubin = Nvrtc::find(python_path)?.compile(HARNESS, &[format!("--gpu-architecture=sm_{arch}")]);
+        let cubin = nvrtc()?.compile(HARNESS, &[format!("--gpu-architecture=sm_{arch}")]);
         let cubin = cubin.map_err(|log| Error::Toolchain(format!("NVRTC cannot compile for sm_{arch}: {log}")))?;
         cache::write(&path, &Ok(Binary::default()), &cubin)?;
     }
     Ok(path)
 }
 
-struct Nvrtc {
+pub struct Nvrtc {
     library: Library,
     /// NVRTC opens this by name, which outside the loader's path works only if it is already loaded.
     _builtins: Option<Library>,
@@ -36,7 +43,8 @@ struct Nvrtc {
 type Program = *mut c_void;
 
 impl Nvrtc {
-    fn find(python_path: &[PathBuf]) -> Result<Self, Error> {
+    /// `python_path` is where an interpreter finds its packages.
+    pub fn find(python_path: &[PathBuf]) -> Result<Self, Error> {
         let named = |variable, below| env::var_os(variable).map(|root| Path::new(&root).join(below));
         let wheels =
             python_path.iter().flat_map(|site| ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"].map(|at| site.join(at)));
@@ -65,6 +73,41 @@ impl Nvrtc {
         let mut builtins =
             beside.filter(|entry| entry.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so."));
         Some(Self { library, _builtins: builtins.find_map(|entry| load(&entry.path())) })
+    }
+
+    /// Such as `13.0`.
+    pub fn version(&self) -> String {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the type is that of nvrtc.h, and it writes two integers.
+        unsafe {
+            self.symbol::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("nvrtcVersion")
+                .map(|get| get(&mut major, &mut minor))
+                .ok()
+        };
+        format!("{major}.{minor}")
+    }
+
+    /// Compiles a native kernel. A failure keeps the log's first error.
+    pub fn build(&self, source: &str, build: &Build, arch: u32) -> (Compiled, Vec<u8>) {
+        // Hopper's own instructions need the target that promises nothing to later GPUs.
+        let target = format!("--gpu-architecture=sm_{arch}{}", if arch == 90 { "a" } else { "" });
+        let start = Instant::now();
+        match self.compile(&format!("{}{source}", build.defines), &[target, "--std=c++17".into()]) {
+            Ok(cubin) => {
+                let (symbol, compile_s) = (build.symbol.to_owned(), start.elapsed().as_secs_f64());
+                (
+                    Ok(Binary {
+                        symbol,
+                        threads: build.threads,
+                        shared_bytes: build.shared_bytes,
+                        compile_s,
+                        ..Binary::default()
+                    }),
+                    cubin,
+                )
+            }
+            Err(log) => (Err(log.lines().find(|line| line.contains("error")).unwrap_or(&log).to_owned()), Vec::new()),
+        }
     }
 
     /// The cubin, or the compiler's log.

@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tiletune_space::{GemmTile, GpuLimits, Space};
 
+use crate::native::{Build, Value};
 use crate::triton::Parameter;
 use crate::{Check, Dtype, Tensor};
 
@@ -32,18 +33,28 @@ pub trait Kernel: Send + Sync {
     }
 }
 
-/// Triton functions in an engine's package.
+/// Where a kernel's code is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Source {
-    pub(crate) usual_file: &'static str,
-    pub(crate) functions: &'static [&'static str],
+pub struct Source(pub(crate) Language);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Language {
+    Triton { usual_file: &'static str, functions: &'static [&'static str] },
+    Cuda(&'static [&'static str]),
 }
 
 impl Source {
+    /// Triton functions in an engine's package.
+    ///
     /// The first function must exist somewhere in the package; files named `usual_file` are read first. The others are
     /// taken from the same file, if this release has them.
     pub const fn triton(usual_file: &'static str, functions: &'static [&'static str]) -> Self {
-        Self { usual_file, functions }
+        Self(Language::Triton { usual_file, functions })
+    }
+
+    /// CUDA C++, in parts that are joined in order.
+    pub const fn cuda(parts: &'static [&'static str]) -> Self {
+        Self(Language::Cuda(parts))
     }
 }
 
@@ -146,6 +157,7 @@ impl Plan {
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let arguments = self.calls.iter().flat_map(|call| &call.args).filter_map(|(_, arg)| match arg {
             Arg::Tensor(tensor) | Arg::Descriptor { tensor, .. } => Some(tensor),
+            Arg::Native(value) => value.data(),
             _ => None,
         });
         let all = arguments.chain(self.checks.iter().flat_map(Check::tensors));
@@ -170,12 +182,13 @@ pub struct Call {
     /// Whether it may start before the launch ahead of it ends (programmatic dependent launch).
     pub dependent: bool,
     pub(crate) args: Vec<(&'static str, Arg)>,
+    pub(crate) build: Option<Build>,
 }
 
 impl Call {
     /// A launch with Triton's default options.
     pub fn new(function: &'static str, grid: [u32; 3]) -> Self {
-        Self { function, grid, warps: 4, stages: 3, max_registers: 0, dependent: false, args: Vec::new() }
+        Self { function, grid, warps: 4, stages: 3, max_registers: 0, dependent: false, args: Vec::new(), build: None }
     }
 
     /// Gives a parameter its value.
@@ -226,6 +239,8 @@ pub enum Arg {
     Tuple(Vec<u32>),
     /// A pointer.
     Tensor(Tensor),
+    /// An argument of a native kernel.
+    Native(Value<Tensor>),
     /// A TMA descriptor.
     Descriptor {
         /// Contiguous, row-major data.

@@ -91,6 +91,7 @@ pub enum Value {
     Int(i64),
     Pointer(String),
     Descriptor { tensor: String, shape: Vec<u32> },
+    Native(crate::native::Value<String>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

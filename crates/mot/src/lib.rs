@@ -1,18 +1,26 @@
-//! vllm-omni's Mixture-of-Transformers product.
+//! The Mixture-of-Transformers product: vllm-omni's kernel, and a native one.
 //!
 //! `C[M, N] = A[M, K] x W^T + bias`, where each row takes either the text weights or the VAE weights. An image is one
 //! text token, its VAE tokens, and one more text token. The weights are stored `[N, K]`, as the engine has them.
 
+mod data;
 mod launch;
+mod native;
+#[cfg(feature = "cuda")]
+mod prepared;
 
 use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
-use tiletune_space::{Gemm, GemmTile, Space, TileAxes};
+use tiletune_space::{Gemm, GemmTile, Segments, Space, TileAxes};
 use tiletune_tunecfg::{self as tunecfg, Entry, FileName, Layout, Section};
+
+pub use native::{Native, Operands, Side};
+#[cfg(feature = "cuda")]
+pub use prepared::Prepared;
 
 /// The image counts that a table covers.
 const STANDARD_IMAGES: [u32; 5] = [1, 2, 4, 8, 16];
 
-/// One layer's shape.
+/// One layer's shape. As a [`Kernel`], it is vllm-omni's.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Mot {
@@ -22,8 +30,8 @@ pub struct Mot {
     pub k: u32,
     /// Whether the layer has a bias.
     pub bias: bool,
-    /// FP8 activations with a scale for each token and FP8 weights with one in all, in place of 16-bit ones.
-    pub fp8: bool,
+    /// How the weights are stored.
+    pub weights: Weights,
     /// The 16-bit type of the model.
     pub dtype: Dtype,
     /// The VAE tokens of one image.
@@ -32,10 +40,33 @@ pub struct Mot {
     pub comment: Option<String>,
 }
 
+/// How the weights are stored, and with them the activations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Weights {
+    /// In the model's 16-bit type.
+    Plain,
+    /// FP8, with FP8 activations that have a scale for each token.
+    Fp8,
+    /// int8, with 16-bit activations. Only the native kernel has this.
+    Int8,
+}
+
+impl Weights {
+    /// The tag in file names.
+    pub fn tag(self) -> tunecfg::Dtype {
+        match self {
+            Self::Plain => tunecfg::Dtype::W16a16,
+            Self::Fp8 => tunecfg::Dtype::Fp8W8a8,
+            Self::Int8 => tunecfg::Dtype::Int8W8a16,
+        }
+    }
+}
+
 impl Mot {
     /// An `n` by `k` bfloat16 layer with no bias, on images of 1024 VAE tokens.
     pub fn new(n: u32, k: u32) -> Self {
-        Self { n, k, bias: false, fp8: false, dtype: Dtype::Bf16, vae_tokens: 1024, comment: None }
+        Self { n, k, bias: false, weights: Weights::Plain, dtype: Dtype::Bf16, vae_tokens: 1024, comment: None }
     }
 
     /// The batch size, in tokens, of so many images.
@@ -52,13 +83,18 @@ impl Mot {
         rows.div_ceil(self.tokens(1)) + rows / self.tokens(1)
     }
 
-    fn bits(&self) -> u32 {
-        if self.fp8 { 8 } else { 16 }
+    fn segments(&self, rows: u32) -> Segments {
+        Segments::Two(rows - self.text_rows(rows), self.text_rows(rows))
+    }
+
+    /// Of an activation and of a weight.
+    fn bits(&self) -> [u32; 2] {
+        [if self.weights == Weights::Fp8 { 8 } else { 16 }, if self.weights == Weights::Plain { 16 } else { 8 }]
     }
 
     fn gemm(&self, rows: u32) -> Gemm {
         let text = self.text_rows(rows);
-        Gemm::new(rows - text, self.n, self.k, self.bits(), self.bits()).extra_rows(text)
+        Gemm::new(rows - text, self.n, self.k, self.bits()[0], self.bits()[1]).extra_rows(text)
     }
 }
 
@@ -107,13 +143,13 @@ impl Kernel for Mot {
     }
 
     fn work(&self, batch_size: u32) -> Work {
-        Work::product(batch_size.into(), self.n, self.k, 2.0, self.bits(), self.bits())
+        Work::product(batch_size.into(), self.n, self.k, 2.0, self.bits()[0], self.bits()[1])
     }
 }
 
 impl Layout for Mot {
     fn file_name(&self) -> FileName {
-        FileName::Mot { dtype: if self.fp8 { tunecfg::Dtype::Fp8W8a8 } else { tunecfg::Dtype::W16a16 } }
+        FileName::Mot { dtype: self.weights.tag() }
     }
 
     fn section(&self) -> Option<Section> {

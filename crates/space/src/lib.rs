@@ -31,6 +31,7 @@ mod axis;
 mod estimate;
 mod gemm;
 mod gpu;
+mod native;
 mod space;
 mod tile;
 
@@ -38,5 +39,6 @@ pub use axis::{Axis, AxisValue, Point};
 pub use estimate::Estimate;
 pub use gemm::Gemm;
 pub use gpu::GpuLimits;
+pub use native::{Cluster, NativeBlock, NativeGemm, NativePath, NativeTile, Segments};
 pub use space::{Rejection, Space};
 pub use tile::{GemmTile, TileAxes};

@@ -41,9 +41,10 @@ impl Family {
     /// The engines whose kernel of this family can be tuned.
     pub fn engines(self) -> &'static [Engine] {
         match self {
-            Self::Mot => &[Engine::VllmOmni],
+            Self::Mot => &[Engine::VllmOmni, Engine::Native],
             Self::LoraCsgmv => &[Engine::Sglang],
-            Self::W8a8Block | Self::FusedMoe => &[Engine::Vllm, Engine::Sglang],
+            Self::W8a8Block => &[Engine::Vllm, Engine::Sglang, Engine::Native],
+            Self::FusedMoe => &[Engine::Vllm, Engine::Sglang],
             Self::CpuMoe => &[Engine::Native],
         }
     }

@@ -7,7 +7,7 @@ use std::{env, fmt};
 
 use tiletune_shapes::MAX_SIZE;
 
-use crate::{CpuPath, CpuQuant, Engine, Entry, Error, Family, Overrides, Precision, Worker};
+use crate::{CpuPath, CpuQuant, Engine, Entry, Error, Family, GpuPath, Overrides, Precision, Worker};
 
 /// The most tokens in a batch.
 pub(crate) const MOST_TOKENS: u32 = 1 << 20;
@@ -48,6 +48,8 @@ pub struct Job {
     pub script_shapes: bool,
     /// W8A8: the output's type. By default, the model's 16-bit type.
     pub out_dtype: Precision,
+    /// Keeps native GPU kernels to one set of instructions. By default, the best that the GPU has.
+    pub gpu_path: Option<GpuPath>,
     /// MoT: the VAE tokens of one image.
     pub vae_tokens: u32,
     /// The LoRA family's options.
@@ -204,6 +206,7 @@ impl Default for Job {
             shapes: Vec::new(),
             script_shapes: false,
             out_dtype: Precision::Auto,
+            gpu_path: None,
             vae_tokens: 1024,
             lora: LoraOptions::default(),
             cpu: CpuOptions::default(),

@@ -49,5 +49,6 @@ pub use tiletune_gpu_bench::Worker;
 #[cfg(feature = "cuda")]
 pub use tiletune_gpu_bench::serve;
 pub use tiletune_shapes::Overrides;
+pub use tiletune_space::NativePath as GpuPath;
 pub use tiletune_tune::{Replay, ReplayChoice};
 pub use tiletune_tunecfg::{ConfigFile, Engine, Entry, Section, Table};

@@ -31,12 +31,9 @@ impl<'a> Machine<'a> {
         self.python.get_or_init(probe).as_ref().map_err(Error::new)
     }
 
-    pub fn compiler(&self) -> Result<Compiler, Error> {
-        let (python, job) = (self.python()?.clone(), self.job);
-        Ok(match &job.cached_triton {
-            Some(version) => Compiler::cache_only(python, &job.cache_dir, version),
-            None => Compiler::new(python, &job.cache_dir, job.compile_jobs)?,
-        })
+    pub fn compiler(&self) -> Compiler {
+        let (python, job) = (self.python().cloned().map_err(|error| error.to_string()), self.job);
+        Compiler::new(python, &job.cache_dir, job.compile_jobs, job.cached_triton.clone())
     }
 
     /// The version for SGLang's folders, if the job or the machine has one.
@@ -67,6 +64,7 @@ impl<'a> Machine<'a> {
     /// The engine to tune a GPU family on. The inner error is why there is none.
     pub fn engine(&self, family: Family) -> Result<Result<Engine, Error>, Error> {
         let choices = family.engines().iter().map(|engine| engine.as_str()).collect::<Vec<_>>().join(" or ");
+        let has_native = family.engines().contains(&Engine::Native);
         let no_native = format!("tiletune has no native kernel for {family} yet");
         let installed = || family.engines().iter().copied().filter(|&engine| self.package(engine).is_ok());
         Ok(match self.job.engine {
@@ -75,6 +73,11 @@ impl<'a> Machine<'a> {
             Some(engine) => Err(Error::usage(format!("{engine} has no {family} kernel; use --engine {choices}"))),
             None => match installed().collect::<Vec<_>>()[..] {
                 [engine] => Ok(engine),
+                // A Python that was named but does not run may well have the engine.
+                [] if self.job.python != Job::default().python && self.python().is_err() => {
+                    Err(self.python().unwrap_err())
+                }
+                [] if has_native => Ok(Engine::Native),
                 [] => Err(Error::new(format!(
                     "{choices} is not installed (see --python, --engine-path), and {no_native}"
                 ))),

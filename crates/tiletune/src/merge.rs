@@ -15,7 +15,7 @@ use crate::store::{self, Decided, Decision, JOURNALS};
 /// Config files lie at most this far below a save folder.
 const DEEPEST: usize = 2;
 /// Measurements that differ in one of these do not share a table.
-const MUST_AGREE: [&str; 4] = ["device", "kernel", "triton", "shape"];
+const MUST_AGREE: [&str; 5] = ["device", "kernel", "triton", "nvrtc", "shape"];
 
 /// What became of one file in a [`merge`].
 #[derive(Clone, Debug, Serialize)]

@@ -58,7 +58,7 @@ fn replay_with(csv: &Path, settings: &Settings) -> Result<Replay, Error> {
         }
         "mot" => {
             let mut kernel = Mot::new(size("n")?, size("k")?);
-            kernel.fp8 = words.contains(&"w8a8");
+            kernel.weights = if words.contains(&"w8a8") { tiletune_mot::Weights::Fp8 } else { kernel.weights };
             play(&kernel, false, &landscape, settings)
         }
         "fused-moe" => {

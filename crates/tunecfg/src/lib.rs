@@ -24,6 +24,7 @@
 #![forbid(unsafe_code)]
 
 mod atomic;
+mod catalog;
 mod engine;
 mod entry;
 mod error;
@@ -34,6 +35,7 @@ mod name;
 mod parse;
 mod table;
 
+pub use catalog::{Catalog, Tuned};
 pub use engine::Engine;
 pub use entry::Entry;
 pub use error::Error;

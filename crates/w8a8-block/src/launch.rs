@@ -19,13 +19,24 @@ pub fn has_switches(target: &Target) -> bool {
     target.is_hopper() && target.takes(SGLANG_HOPPER, "SPLIT_K")
 }
 
+/// A, B and C.
+pub fn operands(shape: &W8a8, m: u32) -> (Matrix, Matrix, Tensor) {
+    let &W8a8 { n, k, block, output, .. } = shape;
+    let a = Matrix::scaled("a", Dtype::Fp8, [1, m, k], [1, block[1]], 1.0);
+    let b = Matrix::scaled("b", Dtype::Fp8, [1, n, k], block, (k as f32).sqrt().recip()).cold();
+    (a, b, Tensor::output("c", output, u64::from(m) * u64::from(n)))
+}
+
+pub fn check(&W8a8 { n, k, .. }: &W8a8, m: u32, a: Matrix, b: Matrix, c: &Tensor) -> Check {
+    let pieces = move || vec![Piece::new((0..m).map(|row| (row, row)), n, k)];
+    Check::new(format!("c at {m}"), c, [m, n], a, vec![b], pieces)
+}
+
 pub fn plan(shape: &W8a8, m: u32, config: &Config) -> Plan {
     let &W8a8 { n, k, block: [block_n, block_k], .. } = shape;
     let Config { tile, swap_ab, split_k } = *config;
-    let a = Matrix::scaled("a", Dtype::Fp8, [1, m, k], [1, block_k], 1.0);
-    let b = Matrix::scaled("b", Dtype::Fp8, [1, n, k], [block_n, block_k], (k as f32).sqrt().recip()).cold();
+    let (a, b, c) = operands(shape, m);
     let (inputs, outputs) = (u64::from(m) * u64::from(k), u64::from(m) * u64::from(n));
-    let c = Tensor::output("c", shape.output, outputs);
     let partials = Tensor::output("partial sums", Dtype::F32, u64::from(split_k) * outputs);
 
     let function = match shape.engine {
@@ -55,8 +66,7 @@ pub fn plan(shape: &W8a8, m: u32, config: &Config) -> Plan {
         .arg("SWAP_AB", swap_ab)
         .arg("SPLIT_K", split_k);
 
-    let pieces = move || vec![Piece::new((0..m).map(|row| (row, row)), n, k)];
-    let mut plan = Plan::new(product, Check::new(format!("c at {m}"), &c, [m, n], a, vec![b], pieces));
+    let mut plan = Plan::new(product, check(shape, m, a, b, &c));
     if split_k > 1 {
         let reduce = Call::new(SGLANG_REDUCE, [outputs.div_ceil(REDUCE_BLOCK.into()) as u32, 1, 1])
             .arg("Parts", &partials)

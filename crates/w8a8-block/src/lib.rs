@@ -1,14 +1,21 @@
-//! The block-scaled FP8 matrix product of vLLM and SGLang.
+//! The block-scaled FP8 matrix product of vLLM and SGLang, and a native one.
 //!
 //! `C[M, N] = A[M, K] x B[N, K]^T`, both e4m3. A has an fp32 scale for each row and `block_k` columns, and B one for
 //! each `block_n` rows and `block_k` columns. Each K tile's product is scaled before it is added.
 
 mod launch;
+mod native;
+#[cfg(feature = "cuda")]
+mod prepared;
 
 use serde::{Deserialize, Serialize};
 use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Gemm, GemmTile, Rejection, Space, TileAxes};
 use tiletune_tunecfg::{Engine, Entry, FileName, Layout, STANDARD_BATCH_SIZES};
+
+pub use native::{Native, Operands};
+#[cfg(feature = "cuda")]
+pub use prepared::Prepared;
 
 /// SGLang allocates the partial sums of a split on every call, so more than this is no choice for a server.
 const MOST_PARTIAL_BYTES: u64 = 256 << 20;

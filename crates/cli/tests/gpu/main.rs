@@ -2,9 +2,13 @@
 
 #[path = "../kernels/cases.rs"]
 mod cases;
+#[path = "../kernels/native.rs"]
+mod native;
 
 use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
+use native::{for_each_native_case, with_random_tiles};
 use serde_json::Value;
+use tiletune_space::{GpuLimits, NativePath};
 
 /// Tunes a little. Whatever runs must be right, since a wrong result here is a fault in how we launch it.
 fn is_verified(name: &str, arguments: &str) {
@@ -41,6 +45,34 @@ macro_rules! define {
     };
 }
 for_each_case!(define);
+
+/// On an H100, which has every path.
+fn is_right_on_every_path(arguments: &str) {
+    let fp8 = arguments.contains("w8a8");
+    for (path, count) in [(None, 24), (Some(NativePath::Mma), 6), (Some(NativePath::MmaFp8), if fp8 { 3 } else { 0 })] {
+        let folder = tempfile::tempdir().unwrap();
+        if count > 0 {
+            let output =
+                with_random_tiles("bench", arguments, &GpuLimits::h100(), path, count, folder.path()).output().unwrap();
+            let report = json(&output);
+            let file = folder.path().join(report["tasks"][0]["file"].as_str().unwrap());
+            assert!(output.status.success(), "{} in {}", report["failures"], std::fs::read_to_string(file).unwrap());
+            let results = report["results"].as_array().unwrap();
+            assert!(results.len() > count / 2 && results.iter().all(|result| result["default_us"].is_number()));
+        }
+    }
+}
+
+macro_rules! define_native {
+    ($name:ident, $arguments:expr) => {
+        #[test]
+        #[ignore = "needs an H100"]
+        fn $name() {
+            is_right_on_every_path($arguments);
+        }
+    };
+}
+for_each_native_case!(define_native);
 
 /// The report of tuning a spoilt copy of vLLM's W8A8 kernel, and whether a file was written.
 fn tune_spoilt(old: &str, new: &str) -> (Value, bool) {

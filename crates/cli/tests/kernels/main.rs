@@ -1,25 +1,29 @@
-//! Every engine kernel compiles from its wheel, with no GPU.
+//! Every kernel compiles with no GPU: the engines' from their wheels, and ours for each architecture.
 
 mod cases;
+mod native;
 
 use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
+use native::{for_each_native_case, with_random_tiles};
+use tiletune_space::GpuLimits;
 
 const H100: [&str; 2] = ["--device-name", "NVIDIA H100 80GB HBM3"];
 
 fn compiles(name: &str, arguments: &str) {
     let folder = tempfile::tempdir().unwrap();
-    let output = on_engine("compile", name, &release(name), arguments, folder.path())
-        .args(H100)
-        .args(["--budget", "2", "--batch-size", "16", "--jobs", "1"])
-        .output()
-        .unwrap();
+    let mut command = on_engine("compile", name, &release(name), arguments, folder.path());
+    assert_all_compiled(command.args(H100).args(["--budget", "2", "--batch-size", "16", "--jobs", "1"]));
+}
+
+fn assert_all_compiled(command: &mut std::process::Command) {
+    let output = command.output().unwrap();
     let report = json(&output);
     assert!(output.status.success(), "{report:#}");
     for task in report["tasks"].as_array().unwrap() {
         assert_eq!(task["rejections"], serde_json::json!({}), "{task:#}");
     }
     let binaries = |kind: &str| report["timeline"][kind].as_u64().unwrap();
-    assert!(binaries("compiled") + binaries("cached") >= 2);
+    assert!(binaries("compiled") + binaries("cached") > 0);
 }
 
 macro_rules! define {
@@ -44,3 +48,34 @@ fn a_moved_kernel_with_a_new_parameter_fails_at_once_and_names_it() {
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).contains("has a parameter `stride_of_the_future`"));
 }
+
+/// Each with the name, the compute capability and a block's shared memory in KiB.
+const GPUS: [(&str, (u32, u32), u32); 5] = [
+    ("H100", (9, 0), 227),
+    ("A100", (8, 0), 163),
+    ("RTX 3090", (8, 6), 99),
+    ("L40S", (8, 9), 99),
+    ("RTX 5090", (12, 0), 99),
+];
+
+fn compiles_natively(arguments: &str) {
+    for (name, capability, shared_kib) in GPUS {
+        let (mut gpu, folder) = (GpuLimits::h100(), tempfile::tempdir().unwrap());
+        (gpu.name, gpu.compute_capability) = (name.into(), capability);
+        (gpu.shared_bytes_per_block, gpu.shared_bytes_per_sm) = (shared_kib << 10, (shared_kib + 1) << 10);
+        let mut command =
+            with_random_tiles("compile", arguments, &gpu, None, if name == "H100" { 4 } else { 1 }, folder.path());
+        assert_all_compiled(command.args(["--budget", "1", "--jobs", "1"]));
+    }
+}
+
+macro_rules! define_native {
+    ($name:ident, $arguments:expr) => {
+        #[test]
+        #[ignore = "needs NVRTC"]
+        fn $name() {
+            compiles_natively($arguments);
+        }
+    };
+}
+for_each_native_case!(define_native);

@@ -87,7 +87,7 @@ pub fn devices() -> Result<Vec<GpuLimits>, Failure> {
     cust::device::Device::devices()?.map(|device| limits(device?)).collect()
 }
 
-fn limits(device: cust::device::Device) -> Result<GpuLimits, Failure> {
+pub fn limits(device: cust::device::Device) -> Result<GpuLimits, Failure> {
     let get = |attribute| {
         let mut value = 0;
         // SAFETY: the driver writes one integer.
@@ -200,6 +200,10 @@ macro_rules! owned_handles {
 owned_handles!(Module: cuModuleUnload, Event: cuEventDestroy_v2, Graph: cuGraphExecDestroy);
 // SAFETY: as for the handles above.
 unsafe impl Send for Function {}
+// SAFETY: the driver lets threads use a loaded module and its kernels at the same time.
+unsafe impl Sync for Function {}
+// SAFETY: as for its kernels.
+unsafe impl Sync for Module {}
 
 /// A kernel's arguments, each in a slot aligned as a TMA descriptor must be.
 #[derive(Default)]
@@ -247,6 +251,38 @@ pub struct Geometry {
     pub dependent: bool,
 }
 
+/// The driver's launch call.
+#[derive(Clone, Copy)]
+pub struct Launcher(LaunchEx);
+
+impl Launcher {
+    pub fn new() -> Result<Self, Failure> {
+        // SAFETY: the type is that of cuda.h.
+        unsafe { newer_call(c"cuLaunchKernelEx") }.map(Self)
+    }
+
+    /// # Safety
+    /// The stream is live, and `arguments` points to a value for each of the kernel's parameters.
+    pub unsafe fn launch(
+        self,
+        function: Function,
+        geometry: Geometry,
+        stream: sys::CUstream,
+        arguments: &mut [*mut c_void],
+    ) -> Result<(), Failure> {
+        let config = LaunchConfig {
+            grid: geometry.grid,
+            block: [geometry.threads, 1, 1],
+            shared_bytes: geometry.shared_bytes,
+            stream,
+            attributes: &DEPENDENT_LAUNCH,
+            attribute_count: geometry.dependent.into(),
+        };
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        check("cuLaunchKernelEx", unsafe { self.0(&config, function.0, arguments.as_mut_ptr(), ptr::null_mut()) })
+    }
+}
+
 /// An open device with its one stream. The context stands last, since it must outlive the rest.
 pub struct Device {
     pub limits: GpuLimits,
@@ -255,7 +291,7 @@ pub struct Device {
     start: Event,
     end: Event,
     stream: Stream,
-    launch_ex: LaunchEx,
+    launcher: Launcher,
     context: Context,
 }
 
@@ -272,8 +308,7 @@ impl Device {
             start: Event::new()?,
             end: Event::new()?,
             stream: Stream::new(StreamFlags::NON_BLOCKING, None)?,
-            // SAFETY: the type is that of cuda.h.
-            launch_ex: unsafe { newer_call(c"cuLaunchKernelEx") }?,
+            launcher: Launcher::new()?,
             limits,
             context,
         };
@@ -327,18 +362,8 @@ impl Device {
         // Spare slots, so that the driver reads nothing wild if a compiler adds parameters that we do not know of.
         arguments.0.extend([Slot([0; 128]); 4]);
         let mut pointers: Vec<*mut c_void> = arguments.0.iter_mut().map(|slot| ptr::from_mut(slot).cast()).collect();
-        let config = LaunchConfig {
-            grid: geometry.grid,
-            block: [geometry.threads, 1, 1],
-            shared_bytes: geometry.shared_bytes,
-            stream: self.stream.as_inner(),
-            attributes: &DEPENDENT_LAUNCH,
-            attribute_count: geometry.dependent.into(),
-        };
-        // SAFETY: there is a slot for each parameter, large enough for any, and the driver copies them before it returns.
-        check("cuLaunchKernelEx", unsafe {
-            (self.launch_ex)(&config, function.0, pointers.as_mut_ptr(), ptr::null_mut())
-        })
+        // SAFETY: there is a slot for each parameter, large enough for any, and the stream is live.
+        unsafe { self.launcher.launch(function, geometry, self.stream.as_inner(), &mut pointers) }
     }
 
     /// Launches a kernel of `kernels/harness/`.

@@ -1,14 +1,12 @@
-//! Launching a Triton binary from the cache, with the argument list that its compiler expects.
-#![allow(unsafe_code, reason = "calls the driver to encode TMA descriptors")]
+//! Launching a binary from the cache, with the argument list that its compiler expects.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use cust::sys::CUresult;
-
-use super::driver::{Arguments, Device, Failure, Function, Geometry, Module, Slot, check, newer_call};
+use super::driver::{Arguments, Device, Failure, Function, Geometry, Module};
 use super::memory::Memory;
-use crate::cache::{self, Binary, DescriptorLayout};
+use super::tensor_map::{native_argument, triton_map};
+use crate::cache::{self, Binary};
 use crate::protocol::{Launch, Value};
 
 /// An exhaustive search loads thousands of binaries; beyond this many, all are unloaded between requests.
@@ -79,69 +77,19 @@ fn arguments(memory: &Memory, binary: &Binary, values: &[Value], turn: u32) -> R
         arguments = match value {
             Value::Int(number) => arguments.with(*number),
             Value::Pointer(tensor) => arguments.with(memory.get(tensor)?.address(turn)),
+            Value::Native(value) => {
+                let address = value.data().map_or(Ok(0), |name| memory.get(name).map(|stored| stored.address(turn)))?;
+                arguments.with(native_argument(value.map(|_| address))?)
+            }
             Value::Descriptor { tensor, shape } => {
                 let layout =
                     layouts.next().ok_or_else(|| Failure::new("the binary has no layout for a TMA descriptor"))?;
                 let extents = shape.iter().map(|&extent| u64::from(extent));
                 let strides: Vec<u64> = (1..=shape.len()).map(|axis| extents.clone().skip(axis).product()).collect();
-                let map = tensor_map(memory.get(tensor)?.address(turn), shape, &strides, layout)?;
+                let map = triton_map(memory.get(tensor)?.address(turn), shape, layout)?;
                 extents.chain(strides).fold(arguments.with(map), Arguments::with)
             }
         };
     }
     Ok((0..binary.scratch_pointers).fold(arguments, |arguments, _| arguments.with(0_u64)))
-}
-
-type EncodeTiled = unsafe extern "C" fn(
-    *mut Slot,
-    u32,
-    u32,
-    u64,
-    *const u64,
-    *const u64,
-    *const u32,
-    *const u32,
-    u32,
-    u32,
-    u32,
-    u32,
-) -> CUresult;
-
-fn tensor_map(address: u64, shape: &[u32], strides: &[u64], layout: &DescriptorLayout) -> Result<Slot, Failure> {
-    const L2_PROMOTION_128_BYTES: u32 = 2;
-    if layout.block_size.len() != shape.len() {
-        return Err(Failure::new("a TMA descriptor's box and tensor differ in rank"));
-    }
-    // The driver counts axes from the innermost, and its numbers for three types are not the device's, which Triton uses.
-    let extents: Vec<u64> = shape.iter().rev().map(|&extent| extent.into()).collect();
-    let stride_bytes: Vec<u64> =
-        strides.iter().rev().skip(1).map(|stride| stride * u64::from(layout.elem_size)).collect();
-    let block: Vec<u32> = layout.block_size.iter().rev().copied().collect();
-    let steps = vec![1; shape.len()];
-    let element_type = match layout.elem_type {
-        8 => 10,
-        9 => 8,
-        10 => 9,
-        same => same,
-    };
-    let mut map = Slot([0; 128]);
-    // SAFETY: the type is that of cuda.h, each list has one entry for each axis (strides, one fewer), and the slot has
-    // a tensor map's size and alignment.
-    let code = unsafe {
-        newer_call::<EncodeTiled>(c"cuTensorMapEncodeTiled")?(
-            &mut map,
-            element_type,
-            shape.len() as u32,
-            address,
-            extents.as_ptr(),
-            stride_bytes.as_ptr(),
-            block.as_ptr(),
-            steps.as_ptr(),
-            0,
-            layout.swizzle,
-            L2_PROMOTION_128_BYTES,
-            0,
-        )
-    };
-    check("cuTensorMapEncodeTiled", code).map(|()| map)
 }

@@ -4,6 +4,8 @@ mod driver;
 mod launch;
 mod memory;
 mod reference;
+pub(crate) mod runtime;
+mod tensor_map;
 mod timer;
 
 use std::io::{self, BufRead, Write};

@@ -38,7 +38,7 @@ struct Operand {
     /// Rows in a group, columns, and the rows and columns of a scale's block.
     sizes: [u32; 4],
     zero: f32,
-    unused: u32,
+    scales_by_column: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -66,7 +66,7 @@ fn operand(memory: &Memory, matrix: &Matrix<String>) -> Result<Operand, Failure>
         nibbles: matrix.nibbles.into(),
         sizes: [matrix.rows, matrix.columns, matrix.scale_block.0, matrix.scale_block.1],
         zero: matrix.zero,
-        unused: 0,
+        scales_by_column: matrix.scales_by_column.into(),
     })
 }
 

@@ -1,5 +1,7 @@
 //! The sampling loop: check each entrant once, then time the survivors in turn.
 
+use tiletune_tune::Timing;
+
 use super::driver::{Device, Failure, Graph};
 use super::launch::Kernels;
 use super::memory::Memory;
@@ -9,6 +11,11 @@ use crate::protocol::{Entrant, Measure, Reading};
 /// A kernel shorter than this gets an untimed launch ahead of each sample, which loads its code and its activations as
 /// a server's earlier layers would have.
 const WARM_UP_BELOW_US: f64 = 300.0;
+
+/// Under sustained load the clock hunts for its power limit. While readings spread by more than this, rounds are added,
+/// up to so many times as many.
+const STEADY_SPREAD: f64 = 0.01;
+const MOST_ROUNDS_FACTOR: u32 = 4;
 
 pub fn measure(
     device: &Device,
@@ -38,7 +45,10 @@ pub fn measure(
 
     // The order changes from round to round, so that a drifting clock favours nobody.
     let mut random = fastrand::Rng::with_seed(0);
-    for _ in 0..measure.rounds {
+    for round in 0..MOST_ROUNDS_FACTOR * measure.rounds {
+        if round >= measure.rounds && (measure.rounds == 1 || readings.iter().all(is_steady)) {
+            break;
+        }
         random.shuffle(&mut running);
         for (index, graph) in &running {
             if let Reading::Timed { samples_us, .. } = &mut readings[*index] {
@@ -47,6 +57,14 @@ pub fn measure(
         }
     }
     Ok(readings)
+}
+
+fn is_steady(reading: &Reading) -> bool {
+    let Reading::Timed { samples_us, .. } = reading else { return true };
+    let (least, most) = samples_us.iter().fold((f64::MAX, 0.0_f64), |(least, most), &us| (least.min(us), most.max(us)));
+    let timing = Timing::from_samples(samples_us, 0.0);
+    // A robust spread hides a clock that has only just begun to fall.
+    timing.spread_us <= STEADY_SPREAD * timing.median_us && most <= least * (1.0 + 4.0 * STEADY_SPREAD)
 }
 
 struct Timer<'a> {

@@ -57,7 +57,7 @@ fn bind_one(parameter: &Parameter, arg: &Arg, exact: bool, values: &mut Vec<Valu
     let constant = |value| Binding::Constant { value };
     let hinted = !parameter.plain && !parameter.unaligned;
     let (value, r#type, aligned) = match arg {
-        Arg::None => return constant(json!(null)),
+        Arg::None | Arg::Native(_) => return constant(json!(null)),
         Arg::Bool(on) => return constant(json!(on)),
         Arg::VaryingBool(on) => return constant(json!(*on && exact)),
         Arg::Dtype(Dtype::Fp8) => return constant(json!("float8e4nv")),

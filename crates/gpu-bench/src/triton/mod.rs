@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use bind::{Job, bind};
 pub(crate) use process::{Answer, Process};
 
-use crate::{Error, Source, cache};
+use crate::{Error, cache};
 
 const HELPER: &str = include_str!("helper.py");
 
@@ -83,15 +83,15 @@ impl Python {
         &self.installed.search_path
     }
 
-    pub(crate) fn lift(&self, package: &Path, source: &Source) -> Result<Lifted, Error> {
+    pub(crate) fn lift(&self, package: &Path, usual_file: &str, functions: &[&str]) -> Result<Lifted, Error> {
         #[derive(Deserialize)]
         #[serde(untagged)]
         enum Found {
             Yes(Lifted),
             No { error: String },
         }
-        let mut arguments = vec!["lift".as_ref(), package.as_os_str(), source.usual_file.as_ref()];
-        arguments.extend(source.functions.iter().map(OsStr::new));
+        let mut arguments = vec!["lift".as_ref(), package.as_os_str(), usual_file.as_ref()];
+        arguments.extend(functions.iter().map(OsStr::new));
         match self.ask(&arguments)? {
             Found::Yes(lifted) => Ok(lifted),
             Found::No { error } => Err(Error::Kernel(format!("{error}; point --engine-path at a release that has it"))),

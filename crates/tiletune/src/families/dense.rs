@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tiletune_gpu_bench::Dtype;
-use tiletune_mot::Mot;
+use tiletune_mot::{Mot, Weights};
 use tiletune_shapes::{LayerKind, Linear, QuantFormat, Quantization};
 use tiletune_w8a8_block::W8a8;
 
@@ -60,23 +60,28 @@ pub fn w8a8(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
         return Err(Error::usage(format!("{} tokens by {n} outputs are too many for one launch", job.most_tokens())));
     }
     let block = job.block_shape.or(own_block).unwrap_or([128, 128]);
-    scope.notes.push(
-        match scope.engine {
-            Engine::Sglang => {
-                "SGLang prefers DeepGEMM for most block shapes; it uses the W8A8 files with --fp8-gemm-backend triton"
-            }
-            _ => "vLLM prefers other W8A8 kernels; it uses the W8A8 files with --linear-backend triton",
+    let selector = match scope.engine {
+        Engine::Sglang => {
+            Some("SGLang prefers DeepGEMM for most block shapes; it uses the W8A8 files with --fp8-gemm-backend triton")
         }
-        .into(),
-    );
+        Engine::Vllm => Some("vLLM prefers other W8A8 kernels; it uses the W8A8 files with --linear-backend triton"),
+        _ => None,
+    };
+    scope.notes.extend(selector.map(str::to_owned));
 
     let draft = |([n, k], layer): Shape| {
-        let mut kernel = W8a8::new(scope.engine, n, k);
+        let (mut kernel, title) = (W8a8::new(scope.engine, n, k), format!("{n}x{k}"));
         (kernel.block, kernel.output) = (block, output);
         let shape = json!({"N": n, "K": k, "dtype": "fp8_w8a8", "block_shape": block, "out_dtype": output.name()});
-        scope.draft(format!("{n}x{k}"), shape, Backend::gpu(Engined::new(kernel, W8A8_BUDGET))).of_layer(layer.as_ref())
+        let backend = match scope.engine {
+            Engine::Native => {
+                scope.native(tiletune_w8a8_block::Native::new(kernel, &scope.gpu(), job.gpu_path), &title, "")?
+            }
+            _ => Backend::gpu(Engined::new(kernel, W8A8_BUDGET)),
+        };
+        Ok(scope.draft(title, shape, backend).of_layer(layer.as_ref()))
     };
-    Ok(shapes.into_iter().map(draft).collect())
+    shapes.into_iter().map(draft).collect()
 }
 
 /// The DeepSeek-V3 shapes in the engines' own W8A8 tuner: whole, split along N, and split along K.
@@ -95,18 +100,21 @@ fn script_shapes(tp: u32) -> Result<impl Iterator<Item = [u32; 2]>, Error> {
 pub fn mot_int8_refusal() -> Error {
     Error::new(
         "vllm-omni's int8_w8a16 MoT kernel does not compile (a static assertion in it gets a run-time value), \
-         so there is nothing to tune; that dtype is for --engine native, whose MoT kernel is not written yet",
+         so there is nothing to tune; --engine native has that dtype",
     )
 }
 
 pub fn mot(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
     let (job, dtype) = (scope.job, scope.activations()?);
     let format = scope.model.map(|model| model.quantization()).transpose()?.flatten().map(|own| own.format);
-    let fp8 = match (job.dtype, format) {
-        (Precision::Int8W8a16, _) | (_, Some(QuantFormat::Int8W8a16)) => return Err(mot_int8_refusal()),
-        (Precision::Fp8W8a8, _) | (_, Some(QuantFormat::Fp8W8a8)) => true,
-        (Precision::Auto | Precision::Bf16 | Precision::Fp16 | Precision::W16a16, None) => false,
-        _ => return Err(Error::usage("mot is tuned with --dtype w16a16 or fp8_w8a8")),
+    let weights = match (job.dtype, format) {
+        (Precision::Int8W8a16, _) | (_, Some(QuantFormat::Int8W8a16)) => match scope.engine {
+            Engine::Native => Weights::Int8,
+            _ => return Err(mot_int8_refusal()),
+        },
+        (Precision::Fp8W8a8, _) | (_, Some(QuantFormat::Fp8W8a8)) => Weights::Fp8,
+        (Precision::Auto | Precision::Bf16 | Precision::Fp16 | Precision::W16a16, None) => Weights::Plain,
+        _ => return Err(Error::usage("mot is tuned with --dtype w16a16, fp8_w8a8 or int8_w8a16")),
     };
     let shapes = match scope.model {
         Some(model) if job.shapes.is_empty() => of_model(model.mot_layers(scope.parallel)?),
@@ -114,7 +122,7 @@ pub fn mot(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
     };
     let draft = |([n, k], layer): Shape| {
         let mut kernel = Mot::new(n, k);
-        (kernel.fp8, kernel.dtype, kernel.vae_tokens) = (fp8, dtype, job.vae_tokens);
+        (kernel.weights, kernel.dtype, kernel.vae_tokens) = (weights, dtype, job.vae_tokens);
         kernel.bias = layer.as_ref().is_some_and(|layer| layer.kind == LayerKind::Qkv);
         kernel.comment = layer
             .as_ref()
@@ -126,12 +134,17 @@ pub fn mot(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
                 "for mot, --batch-size counts images; {most} tokens is over {MOST_TOKENS}"
             )));
         }
-        let shape =
-            json!({"N": n, "K": k, "dtype": if fp8 { "fp8_w8a8" } else { "w16a16" }, "out_dtype": dtype.name()});
+        let shape = json!({"N": n, "K": k, "dtype": weights.tag().as_str(), "out_dtype": dtype.name()});
         let workload =
             format!("{} VAE tokens an image, {}", job.vae_tokens, if kernel.bias { "bias" } else { "no bias" });
-        let backend = Backend::gpu(Engined { workload, ..Engined::new(kernel, MOT_BUDGET) });
-        Ok(Draft { batch_sizes: tokens, ..scope.draft(format!("{n}x{k}"), shape, backend).of_layer(layer.as_ref()) })
+        let title = format!("{n}x{k}");
+        let backend = match scope.engine {
+            Engine::Native => {
+                scope.native(tiletune_mot::Native::new(kernel, &scope.gpu(), job.gpu_path), &title, &workload)?
+            }
+            _ => Backend::gpu(Engined { workload, ..Engined::new(kernel, MOT_BUDGET) }),
+        };
+        Ok(Draft { batch_sizes: tokens, ..scope.draft(title, shape, backend).of_layer(layer.as_ref()) })
     };
     shapes.into_iter().map(draft).collect()
 }

@@ -6,12 +6,16 @@ mod lora;
 mod moe;
 
 use serde_json::{Map, Value};
-use tiletune_gpu_bench::Dtype;
+use tiletune_gpu_bench::{Dtype, Kernel};
 use tiletune_shapes::{Linear, Model, Parallel};
-use tiletune_space::GpuLimits;
+use tiletune_space::{GpuLimits, Rejection};
+use tiletune_tunecfg::Layout;
 
-use crate::run::Backend;
+use crate::run::{Backend, Engined};
 use crate::{Engine, Error, Family, Job, Precision, precision};
+
+/// The best native tile differs at almost every batch size.
+const NATIVE_BUDGET: usize = 128;
 
 /// What a family is told.
 pub struct Scope<'a> {
@@ -43,6 +47,28 @@ impl Scope<'_> {
 
     fn activations(&self) -> Result<Dtype, Error> {
         precision::activations(self.model, self.job)
+    }
+
+    /// A native kernel's back end, unless the GPU cannot run its shape.
+    fn native<K: Kernel + Layout + Clone + 'static>(
+        &self,
+        kernel: Result<K, Rejection>,
+        what: &str,
+        workload: &str,
+    ) -> Result<Backend, Error> {
+        let kernel = kernel.map_err(|reason| Error::new(format!("the native kernel cannot run {what}: {reason}")))?;
+        let path = self.job.gpu_path.map(|path| format!("the {path} path"));
+        let workload = [Some(workload).filter(|text| !text.is_empty()), path.as_deref()]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(", ");
+        Ok(Backend::gpu(Engined { workload, ..Engined::new(kernel, NATIVE_BUDGET) }))
+    }
+
+    /// The GPU, for a GPU family. One that is unknown by its name is planned for as an H100.
+    fn gpu(&self) -> GpuLimits {
+        self.gpu.filter(|gpu| gpu.compute_capability != (0, 0)).cloned().unwrap_or_else(GpuLimits::h100)
     }
 
     fn draft(&self, title: String, shape: Value, backend: Backend) -> Draft {
@@ -91,7 +117,8 @@ pub fn not_called_for(family: Family, job: &Job, model: Option<&Model>) -> Resul
 
 /// Why an engine cannot run the job's dtype on any GPU, if it cannot.
 pub fn refusal(family: Family, job: &Job) -> Option<Error> {
-    (family == Family::Mot && job.dtype == Precision::Int8W8a16).then(dense::mot_int8_refusal)
+    (family == Family::Mot && job.dtype == Precision::Int8W8a16 && job.engine != Some(Engine::Native))
+        .then(dense::mot_int8_refusal)
 }
 
 /// A family's units: tasks that run in order on one device.

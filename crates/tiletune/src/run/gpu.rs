@@ -1,4 +1,4 @@
-//! Running a task on an engine's kernel.
+//! Running a task on a GPU.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use super::{Mode, Station};
 use crate::machine::nominal;
 use crate::planner::Planned;
 use crate::store::{Sheet, Tables};
-use crate::{Entry, Error, Event, Table, TaskReport};
+use crate::{Engine, Entry, Error, Event, Table, TaskReport};
 
 /// The configs that `compile` builds by default. It builds the final's binaries for each, which a search does not.
 const COMPILED_AHEAD: usize = 24;
@@ -25,7 +25,7 @@ pub trait GpuTask: Send + Sync {
     fn run(&self, station: &mut Station, planned: &Planned, report: &mut TaskReport) -> Result<(), Error>;
 }
 
-/// An engine's kernel, with what its family knows about tuning it.
+/// A kernel, with what its family knows about tuning it.
 pub struct Engined<K> {
     pub kernel: K,
     pub budget: usize,
@@ -78,19 +78,20 @@ impl<K: Kernel + Layout + Clone> Engined<K> {
                 gpu.name
             )));
         }
-        let package = machine.package(planned.task.engine)?;
-        let program = compiler.program(&package, self.kernel.source(), &gpu)?;
+        let engine = planned.task.engine;
+        let package = (engine != Engine::Native).then(|| machine.package(engine)).transpose()?;
+        let program = compiler.program(package.as_deref(), self.kernel.source(), &gpu)?;
 
         let (mut kernel, mut beside) = (self.kernel.clone(), String::new());
         if let Some(companion) = &self.companion {
-            let tables = Tables::find(job, planned, Some(&package), &companion.name, None)?;
+            let tables = Tables::find(job, planned, package.as_deref(), &companion.name, None)?;
             kernel = (companion.pair)(kernel, tables.in_force())?;
             beside = digest(tables.in_force());
         }
-        let sheet = Sheet::open(job, planned, &kernel, Some(&package))?;
+        let sheet = Sheet::open(job, planned, &kernel, package.as_deref())?;
         let mut fingerprint = contest::fingerprint(&sheet, &gpu.name)
             .with("kernel", program.digest())
-            .with("triton", compiler.triton_version())
+            .with(program.compiler().0, program.compiler().1)
             .with("workload", &self.workload);
         if self.companion.as_ref().is_some_and(|companion| companion.leads) {
             fingerprint = fingerprint.with("beside", &beside);
@@ -104,7 +105,7 @@ impl<K: Kernel + Layout + Clone> Engined<K> {
         let whole = Contest { sheet: &sheet, space: &space, fingerprint, written, work };
         let problems =
             planned.task.batch_sizes.iter().map(|&size| whole.problem(size)).collect::<Result<Vec<_>, _>>()?;
-        let ahead = mode == Mode::Compile || job.cached_triton.is_some();
+        let ahead = mode == Mode::Compile || job.cached_triton.is_some() && engine != Engine::Native;
         let mut settings = contest::settings(&sheet, if ahead { COMPILED_AHEAD } else { self.budget });
         let narrowed;
         let contest = if ahead && mode != Mode::Bench {

@@ -126,7 +126,7 @@ fn run(job: &Job, mode: Mode, events: &(dyn Fn(Event) + Sync)) -> Result<Report,
     let (start, machine) = (Instant::now(), Machine::new(job));
     let (plan, units) = planner::lay_out(job, &machine, mode != Mode::Compile)?;
     let on_gpu = units.iter().flatten().any(|planned| matches!(planned.backend, Backend::Gpu(_)));
-    let compiler = on_gpu.then(|| machine.compiler()).transpose()?;
+    let compiler = on_gpu.then(|| machine.compiler());
     let mut gpus = vec![None];
     if on_gpu && mode != Mode::Compile {
         let (alike, others) = machine.take_gpus()?;

@@ -1,0 +1,297 @@
+//! The choices of tiletune's own GEMM core, and what follows from them. `kernels/gemm/layout.cuh` is the other half.
+
+mod tile;
+mod time;
+
+pub use tile::{Cluster, NativePath, NativeTile};
+
+use crate::{Estimate, GpuLimits, Rejection, Space};
+
+/// Deeper pipelines hide no more latency.
+const MOST_STAGES: u32 = 16;
+/// The shared memory that the driver keeps for each block.
+const RESERVED_BYTES: u32 = 1024;
+
+/// What the core computes: tokens of `k` columns times `n` weight rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NativeGemm {
+    /// The output width.
+    pub n: u32,
+    /// The input width.
+    pub k: u32,
+    /// Of an input element: 8 or 16.
+    pub input_bits: u32,
+    /// Of a weight: 8 or 16.
+    pub weight_bits: u32,
+    /// Of an output element: 16 or 32.
+    pub output_bits: u32,
+    /// Whether the weights are `n` gate rows and `n` up rows, and the output is `silu(gate) * up`.
+    pub gated: bool,
+    /// Whether input rows are picked by index.
+    pub gathers: bool,
+    /// The block of weights, `[n, k]`, that shares a scale, if sums are scaled block by block.
+    pub scale_block: Option<[u32; 2]>,
+}
+
+/// How a launch's tokens are divided among weight matrices.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Segments {
+    /// So many tokens, on one matrix.
+    One(u32),
+    /// So many on each of two matrices.
+    Two(u32, u32),
+    /// Tokens spread over matrices in a way that only the device knows.
+    Spread {
+        /// The most tokens that there can be.
+        rows: u32,
+        /// The tokens to expect.
+        expected_rows: u32,
+        /// The matrices.
+        groups: u32,
+    },
+}
+
+/// What follows from a tile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct NativeBlock {
+    /// Warpgroups that multiply.
+    pub warpgroups: u32,
+    /// All threads, the loading ones included.
+    pub threads: u32,
+    /// Stages of the pipeline: as many as fit.
+    pub stages: u32,
+    /// Dynamic shared memory.
+    pub shared_bytes: u32,
+}
+
+impl NativeGemm {
+    /// A plain product of operands of `bits` bits, with a 16-bit output.
+    pub fn new(n: u32, k: u32, bits: u32) -> Self {
+        let (gated, gathers, scale_block) = Default::default();
+        Self { n, k, input_bits: bits, weight_bits: bits, output_bits: 16, gated, gathers, scale_block }
+    }
+
+    /// Whether any tile can run this shape on `gpu`.
+    ///
+    /// # Errors
+    /// Why none can.
+    pub fn supported(&self, gpu: &GpuLimits) -> Result<(), Rejection> {
+        let [scale_n, scale_k] = self.scale_block.unwrap_or([16, 128]);
+        let reason = if gpu.compute_capability.0 < 8 {
+            "the native kernels need SM 8.0 or later".into()
+        } else if self.n == 0 || self.k == 0 || !self.k.is_multiple_of(128 / self.weight_bits) {
+            format!(
+                "rows are copied 16 bytes at a time, so K must be a multiple of {}, and N at least 1",
+                128 / self.weight_bits
+            )
+        } else if scale_n == 0 || !scale_n.is_multiple_of(16) {
+            "a scale block must span a multiple of 16 output channels".into()
+        } else if scale_k == 0 || !(scale_k == 32 || scale_k == 64 || scale_k.is_multiple_of(128)) {
+            "a scale block must span 32, 64 or a multiple of 128 input columns".into()
+        } else if self.gated && self.scale_block.is_some() && !self.n.is_multiple_of(scale_n) {
+            "a scale block must not hold both gate and up rows".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Rejection::new(reason))
+    }
+
+    /// The best instructions that `gpu` has for this product.
+    pub fn path(&self, gpu: &GpuLimits) -> NativePath {
+        [NativePath::Wgmma, NativePath::MmaFp8].into_iter().find(|&path| self.has(path, gpu)).unwrap_or(NativePath::Mma)
+    }
+
+    fn has(&self, path: NativePath, gpu: &GpuLimits) -> bool {
+        match path {
+            NativePath::Wgmma => gpu.compute_capability == (9, 0) && self.input_bits == self.weight_bits,
+            NativePath::MmaFp8 => gpu.compute_capability >= (8, 9) && self.input_bits == 8,
+            NativePath::Mma => true,
+        }
+    }
+
+    /// The output columns of one block.
+    pub fn columns(&self, tile: &NativeTile) -> u32 {
+        if self.gated { tile.block_n / 2 } else { tile.block_n }
+    }
+
+    fn k_tiles(&self) -> u32 {
+        self.k.div_ceil(1024 / self.input_bits)
+    }
+
+    fn warpgroups(&self, tile: &NativeTile) -> u32 {
+        // A lane must hold the gate and the up of a column, which swapped are two waves.
+        if tile.sides().0 <= if tile.swap && self.gated { 128 } else { 64 } { 1 } else { 2 }
+    }
+
+    /// The block that a tile makes.
+    ///
+    /// # Errors
+    /// Why the tile cannot run.
+    pub fn block(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<NativeBlock, Rejection> {
+        self.check(tile, gpu).map_err(Rejection::new)?;
+        let ((p, q), warpgroups, columns) = (tile.sides(), self.warpgroups(tile), self.columns(tile));
+        let hopper = tile.path == NativePath::Wgmma;
+        let threads = 128 * (warpgroups + u32::from(hopper));
+
+        let sums = p / 64 / warpgroups * q / 2;
+        let addressing = if hopper { 30 } else { 40 + 8 * (tile.block_m + tile.block_n) / threads };
+        let registers = sums + if self.scale_block.is_some() { q / 2 } else { 0 } + addressing;
+        let available = match hopper && warpgroups == 2 && tile.blocks_per_sm == 1 {
+            true => 224,
+            false => (gpu.registers_per_sm / (threads * tile.blocks_per_sm) / 8 * 8).min(255),
+        };
+        if registers > available {
+            return Err(Rejection::new("the sums need more registers than a thread can have"));
+        }
+
+        let [scale_n, scale_k] = self.scale_block.unwrap_or([columns, 128]);
+        let weight_scales = tile.block_n / columns * (columns.div_ceil(scale_n) + 1);
+        let scale_bytes = 128_u32.div_ceil(scale_k) * (4 * (tile.block_m + weight_scales)).next_multiple_of(16);
+        let operand_bytes = 128 * tile.block_m + 128 * tile.block_n * self.weight_bits / self.input_bits;
+        let stage_bytes = operand_bytes + 16 + if self.scale_block.is_some() { scale_bytes } else { 0 };
+        let split = tile.cluster.split_k();
+        let outbox_bytes = match tile.async_store {
+            true => p * (2 * columns + 16),
+            false => 16 + (split - 1) * (4 * warpgroups).div_ceil(split) * sums * 128,
+        };
+        let fixed_bytes = 16 + outbox_bytes + if self.scale_block.is_some() { 0 } else { scale_bytes };
+        let room = (gpu.shared_bytes_per_sm / tile.blocks_per_sm)
+            .saturating_sub(RESERVED_BYTES)
+            .min(gpu.shared_bytes_per_block);
+        let useful = if split > 1 || !hopper { self.k_tiles().div_ceil(split) + 1 } else { MOST_STAGES };
+        let stages = (room.saturating_sub(fixed_bytes) / stage_bytes).min(useful).min(MOST_STAGES);
+        if stages < 2 {
+            return Err(Rejection::new("two stages need more shared memory than a block can have"));
+        }
+        Ok(NativeBlock { warpgroups, threads, stages, shared_bytes: fixed_bytes + stages * stage_bytes })
+    }
+
+    fn check(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<(), &'static str> {
+        let (p, q) = tile.sides();
+        let rule = |holds: bool, reason| if holds { Ok(()) } else { Err(reason) };
+        rule(self.has(tile.path, gpu), "this GPU lacks the path, or the path these types")?;
+        rule(matches!(p, 64 | 128 | 256), "the side that is cut into slabs must be 64, 128 or 256")?;
+        rule((8..=256).contains(&q) && q.is_multiple_of(8), "the other side must be a multiple of 8, up to 256")?;
+        rule(tile.block_n.is_multiple_of(if self.gated { 32 } else { 16 }), "columns are stored 16 at a time")?;
+        rule(!(self.gated && tile.swap) || p >= 128, "swapped, gate and up take a slab each")?;
+        rule(
+            (1..=8).contains(&tile.blocks_per_sm) && (1..=1024).contains(&tile.group_m),
+            "blocks_per_sm or group_m is out of range",
+        )?;
+        let hopper_only = tile.async_store || tile.cluster != Cluster::Alone;
+        rule(tile.path == NativePath::Wgmma || !hopper_only, "clusters and bulk stores need the wgmma path")?;
+        let split = tile.cluster.split_k();
+        rule((1..=self.k_tiles().min(8)).contains(&split), "a split needs a K tile for each of at most 8 blocks")?;
+        let shares_input = !self.gathers && tile.block_m.is_multiple_of(16);
+        rule(
+            tile.cluster != Cluster::SharedInput || shares_input,
+            "a pair shares only contiguous input, in halves of 8 rows",
+        )?;
+        let storable = !tile.swap && split == 1 && self.output_bits == 16 && self.n.is_multiple_of(8);
+        rule(!tile.async_store || storable, "bulk stores take whole 16-bit rows of an unsplit tile")
+    }
+
+    /// The blocks to launch.
+    pub fn grid(&self, tile: &NativeTile, segments: Segments, gpu: &GpuLimits) -> u32 {
+        let tile_rows = tile.cluster_rows();
+        let row_tiles = match segments {
+            Segments::One(rows) => rows.div_ceil(tile_rows),
+            Segments::Two(first, second) => first.div_ceil(tile_rows) + second.div_ceil(tile_rows),
+            Segments::Spread { rows, groups, .. } => rows.min(rows / tile_rows + groups),
+        };
+        let (tiles, cluster) = (row_tiles.saturating_mul(self.column_tiles(tile)), tile.cluster.blocks());
+        let resident = gpu.sm_count * tile.blocks_per_sm / cluster;
+        cluster * if tile.cluster.split_k() > 1 { tiles } else { tiles.min(resident) }
+    }
+
+    fn column_tiles(&self, tile: &NativeTile) -> u32 {
+        self.n.div_ceil(self.columns(tile) * if tile.cluster == Cluster::SharedInput { 2 } else { 1 })
+    }
+
+    /// The tile to use where none has been tuned. `path` is by default the best that the GPU has.
+    pub fn default_tile(&self, segments: Segments, gpu: &GpuLimits, path: Option<NativePath>) -> NativeTile {
+        let (rows, matrices) = time::typical(segments);
+        let path = path.unwrap_or_else(|| self.path(gpu));
+        let plain = NativeTile { path, ..NativeTile::new(128, 128) };
+        let tiles =
+            |tile: &NativeTile| (matrices * rows.div_ceil(tile.block_m)).saturating_mul(self.column_tiles(tile));
+        let wanted = if rows <= 64 {
+            let block_n = if self.gated { 128 } else { 64 };
+            let tile =
+                NativeTile { block_m: rows.next_power_of_two().max(8), block_n, swap: true, blocks_per_sm: 2, ..plain };
+            let split = (2 * gpu.sm_count / tiles(&tile).max(1)).min(self.k_tiles() / 4).min(8);
+            let split = [8, 6, 4, 3, 2].into_iter().find(|&parts| parts <= split && path == NativePath::Wgmma);
+            NativeTile { cluster: split.map_or(Cluster::Alone, Cluster::SplitK), ..tile }
+        } else if tiles(&plain) < gpu.sm_count / 2 {
+            NativeTile { block_m: 64, ..plain }
+        } else {
+            plain
+        };
+        let fits = |tile: &NativeTile| self.block(tile, gpu).is_ok();
+        [wanted, NativeTile { blocks_per_sm: 1, ..wanted }].into_iter().find(fits).unwrap_or(NativeTile {
+            block_m: 64,
+            block_n: 64,
+            ..plain
+        })
+    }
+
+    /// Predicts the time of one launch whose weights come from memory.
+    pub fn estimate(&self, tile: &NativeTile, segments: Segments, gpu: &GpuLimits) -> Estimate {
+        self.block(tile, gpu)
+            .map_or(Estimate::new(f64::INFINITY), |block| time::estimate(self, tile, &block, segments, gpu))
+    }
+
+    /// Every tile of one path, with the constraints and the cost model. `segments` describes a batch size.
+    pub fn space(
+        self,
+        gpu: &GpuLimits,
+        path: Option<NativePath>,
+        segments: impl Fn(u32) -> Segments + Send + Sync + 'static,
+    ) -> Space<NativeTile> {
+        let (path, gpu, model_gpu) = (path.unwrap_or_else(|| self.path(gpu)), gpu.clone(), gpu.clone());
+        Space::new(NativeTile::new(128, 128))
+            .native_axes(path, |tile| tile)
+            .require(move |tile, _| self.block(tile, &gpu).map(drop))
+            .estimate(move |tile, batch_size| self.estimate(tile, segments(batch_size), &model_gpu))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_tile_runs_on_every_gpu() {
+        let mut small = GpuLimits::h100();
+        (small.compute_capability, small.shared_bytes_per_block, small.shared_bytes_per_sm) =
+            ((8, 6), 99 << 10, 100 << 10);
+        let plain = NativeGemm::new(1024, 7168, 16);
+        let scaled = NativeGemm { scale_block: Some([32, 32]), ..NativeGemm::new(1024, 32, 8) };
+        let gemms = [
+            plain,
+            scaled,
+            NativeGemm { weight_bits: 8, ..plain },
+            NativeGemm { gated: true, gathers: true, ..scaled },
+        ];
+        for (gemm, gpu) in gemms.iter().flat_map(|gemm| [(gemm, GpuLimits::h100()), (gemm, small.clone())]) {
+            gemm.supported(&gpu).unwrap();
+            for rows in [1, 9, 64, 65, 1000, 1 << 20] {
+                let tile = gemm.default_tile(Segments::One(rows), &gpu, None);
+                assert!(
+                    gemm.block(&tile, &gpu).unwrap().shared_bytes <= gpu.shared_bytes_per_block,
+                    "{gemm:?} {tile:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_shape_that_cannot_run_is_refused_with_the_reason() {
+        let reason = |gemm: NativeGemm| gemm.supported(&GpuLimits::h100()).unwrap_err().to_string();
+        assert!(reason(NativeGemm::new(64, 100, 8)).contains("multiple of 16"));
+        assert!(reason(NativeGemm { scale_block: Some([128, 96]), ..NativeGemm::new(64, 96, 8) }).contains("32, 64"));
+    }
+}

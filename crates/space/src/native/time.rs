@@ -1,0 +1,106 @@
+//! The cost model of the GEMM core, in cycles of one SM. A stage takes as long as its slowest part: the tensor cores,
+//! the path from L2, or the memory latency that the pipeline cannot hide.
+
+use super::{Cluster, NativeBlock, NativeGemm, NativePath, NativeTile, Segments};
+use crate::{Estimate, GpuLimits};
+
+/// What one SM can take from L2 when it has the fabric to itself, and when all SMs load at once.
+const L2_BYTES_PER_CYCLE: [f64; 2] = [60.0, 42.0];
+/// A load that misses L2.
+const MEMORY_LATENCY: f64 = 1300.0;
+/// Starting a kernel and draining it.
+const LAUNCH: f64 = 2500.0;
+/// Waiting for a product to end, before its sums can be scaled.
+const DRAIN: f64 = 130.0;
+
+/// The tokens of a typical segment, and the number of such segments.
+pub(super) fn typical(segments: Segments) -> (u32, u32) {
+    match segments {
+        Segments::One(rows) => (rows.max(1), 1),
+        Segments::Two(first, second) => (first.max(second).max(1), 1),
+        Segments::Spread { expected_rows, groups, .. } => {
+            let (rows, groups) = (f64::from(expected_rows.max(1)), f64::from(groups.max(1)));
+            let busy = groups * (1.0 - (1.0 - 1.0 / groups).powf(rows));
+            ((rows / busy).ceil() as u32, busy.round().max(1.0) as u32)
+        }
+    }
+}
+
+/// The row tiles to expect, the tokens in all, and the matrices that are read.
+fn extent(segments: Segments, tile_rows: u32) -> (f64, f64, f64) {
+    let tiles = |rows: u32| f64::from(rows.div_ceil(tile_rows));
+    match segments {
+        Segments::One(rows) => (tiles(rows), rows.into(), 1.0),
+        Segments::Two(first, second) => (tiles(first) + tiles(second), f64::from(first) + f64::from(second), 2.0),
+        Segments::Spread { expected_rows, .. } => {
+            // Segments differ by chance and by popularity.
+            let (rows, busy) = typical(segments);
+            let deviation = f64::from(rows - 1).sqrt().hypot(0.3 * f64::from(rows));
+            let samples = [-1.3, -0.5, 0.0, 0.5, 1.3].map(|z| tiles((f64::from(rows) + z * deviation).max(1.0) as u32));
+            (f64::from(busy) * samples.iter().sum::<f64>() / 5.0, expected_rows.into(), busy.into())
+        }
+    }
+}
+
+pub(super) fn estimate(
+    gemm: &NativeGemm,
+    tile: &NativeTile,
+    block: &NativeBlock,
+    segments: Segments,
+    gpu: &GpuLimits,
+) -> Estimate {
+    let (row_tiles, rows, matrices) = extent(segments, tile.cluster_rows());
+    let (sms, cluster, split) =
+        (f64::from(gpu.sm_count), f64::from(tile.cluster.blocks()), f64::from(tile.cluster.split_k()));
+    let blocks = row_tiles.max(1.0) * f64::from(gemm.column_tiles(tile)) * cluster;
+    // Large clusters leave a few SMs of each group idle.
+    let usable_sms = if cluster > 2.0 { 0.93 * sms } else { sms };
+    let per_sm = (blocks / usable_sms).ceil();
+    let together = per_sm.min(tile.blocks_per_sm.into());
+    let filled = (rows / (row_tiles * f64::from(tile.cluster_rows()))).min(1.0);
+
+    let [p, q] = [tile.sides().0, tile.sides().1].map(f64::from);
+    let slabs = if tile.swap { p / 64.0 } else { (p * filled / 64.0).ceil().max(1.0) };
+    let slowdown = match tile.path {
+        NativePath::Wgmma => 1.0,
+        NativePath::Mma if gemm.input_bits == 8 => 4.0,
+        _ => 1.8,
+    };
+    let slab = slowdown * f64::max(2.0 * q, 64.0 + q);
+    let scaling = gemm
+        .scale_block
+        .map_or(0.0, |[_, k]| f64::from(128_u32.div_ceil(k)) * (DRAIN + q * if tile.swap { 1.3 } else { 0.7 }));
+    let own_chain = (slabs / f64::from(block.warpgroups)).ceil() * (slab + scaling);
+
+    let [input_share, weight_share] =
+        [Cluster::SharedInput, Cluster::SharedWeights].map(|shared| if tile.cluster == shared { 0.6 } else { 1.0 });
+    let weight_bytes = 128.0 * f64::from(tile.block_n * gemm.weight_bits) / f64::from(gemm.input_bits);
+    let stage_bytes = 128.0 * f64::from(tile.block_m) * filled.max(0.25) * input_share + weight_bytes * weight_share;
+    let crowding = (blocks / sms).min(1.0);
+    let l2_rate = L2_BYTES_PER_CYCLE[0] + (L2_BYTES_PER_CYCLE[1] - L2_BYTES_PER_CYCLE[0]) * crowding;
+    let throughput = soft_max(slabs * slab, stage_bytes / l2_rate);
+    let stage = soft_max(together * throughput, own_chain.max(MEMORY_LATENCY / f64::from(block.stages - 1)));
+
+    let stored_bytes = f64::from(tile.block_m * gemm.columns(tile) * gemm.output_bits / 8) * filled;
+    let epilogue = 300.0
+        + stored_bytes / if tile.async_store { 90.0 } else { 25.0 }
+        + if split > 1.0 { 700.0 + p * q / 8.0 } else { 0.0 };
+    let tile_cycles = (f64::from(gemm.k_tiles()) / split).ceil() * stage + epilogue;
+    let compute_us = 1e6 * per_sm / together * tile_cycles / gpu.clock_hz;
+
+    let weight_rows = f64::from(gemm.n) * if gemm.gated { 2.0 } else { 1.0 };
+    let bits = f64::from(gemm.k)
+        * (matrices * weight_rows * f64::from(gemm.weight_bits) + rows * f64::from(gemm.input_bits))
+        + rows * f64::from(gemm.n) * f64::from(gemm.output_bits);
+    let memory_us = 1e6 * bits / 8.0 / gpu.memory_bytes_per_s;
+    Estimate::new(soft_max(compute_us, memory_us) + 1e6 * (LAUNCH + MEMORY_LATENCY) / gpu.clock_hz)
+        .with_feature((p * q).log2() / 2.0)
+        .with_feature(f64::from(block.stages).log2())
+        .with_feature(2.0 * blocks / (per_sm * sms))
+        .with_feature(together)
+}
+
+/// Two limits that are close slow each other down.
+fn soft_max(a: f64, b: f64) -> f64 {
+    (a.powi(8) + b.powi(8)).powf(0.125)
+}

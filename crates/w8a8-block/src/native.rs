@@ -1,0 +1,132 @@
+//! The product on tiletune's own kernel, `kernels/w8a8.cu`.
+
+use tiletune_gpu_bench::native::{self, Build, Gemm, Value};
+use tiletune_gpu_bench::{Call, Dtype, Kernel, Plan, Source, Target, Tensor, Work};
+use tiletune_space::{GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
+use tiletune_tunecfg::{Entry, FileName, Layout, STANDARD_BATCH_SIZES};
+
+use crate::{W8a8, launch};
+
+const SOURCE: Source = Source::cuda(&[native::TYPES, native::GEMM_CORE, include_str!("../kernels/w8a8.cu")]);
+
+/// One weight shape on the native kernel, for one kind of GPU.
+#[derive(Clone, Debug)]
+pub struct Native {
+    shape: W8a8,
+    gemm: Gemm,
+    gpu: GpuLimits,
+    path: Option<NativePath>,
+}
+
+/// The device memory of one launch. `a`, `b` and `c` are row-major, and start at multiples of 16 bytes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Operands<P> {
+    /// The rows of `a` and `c`.
+    pub m: u32,
+    /// `[M, K]`, e4m3.
+    pub a: P,
+    /// `[M, ceil(K / block_k)]`, fp32.
+    pub a_scales: P,
+    /// In elements, from one row's scale to the next row's, and from one block of K to the next.
+    pub a_scale_strides: [u32; 2],
+    /// `[N, K]`, e4m3.
+    pub b: P,
+    /// `[ceil(N / block_n), ceil(K / block_k)]`, fp32, row-major.
+    pub b_scales: P,
+    /// `[M, N]`, of the shape's output type.
+    pub c: P,
+}
+
+impl<P> Operands<P> {
+    /// Takes each operand with its scales. Those of `a` are column-major, which is the fastest.
+    pub fn new(m: u32, [a, a_scales]: [P; 2], [b, b_scales]: [P; 2], c: P) -> Self {
+        Self { m, a, a_scales, a_scale_strides: [1, m], b, b_scales, c }
+    }
+}
+
+impl Native {
+    /// `path` is by default the best that the GPU has.
+    ///
+    /// # Errors
+    /// Why the kernel cannot run this shape.
+    pub fn new(shape: W8a8, gpu: &GpuLimits, path: Option<NativePath>) -> Result<Self, Rejection> {
+        let mut gemm = Gemm::new(shape.n, shape.k, [Dtype::Fp8, Dtype::Fp8, shape.output]);
+        gemm.shape.scale_block = Some(shape.block);
+        let native = Self { shape, gemm, gpu: gpu.clone(), path };
+        native.build(&native.default_tile(1)).map(|_| native)
+    }
+
+    /// The shape.
+    pub fn shape(&self) -> &W8a8 {
+        &self.shape
+    }
+
+    fn default_tile(&self, m: u32) -> NativeTile {
+        self.gemm.shape.default_tile(Segments::One(m), &self.gpu, self.path)
+    }
+
+    pub(crate) fn build(&self, tile: &NativeTile) -> Result<Build, Rejection> {
+        self.gemm.build("w8a8", tile, &self.gpu)
+    }
+
+    /// The grid and the arguments.
+    pub(crate) fn launch<P: Copy>(&self, tile: &NativeTile, on: Operands<P>) -> ([u32; 3], [Value<P>; 11]) {
+        let values = [
+            self.gemm.input_map(tile, on.a, on.m),
+            self.gemm.weight_map(tile, on.b, 1),
+            Value::Pointer(on.a),
+            Value::Pointer(on.b),
+            Value::Pointer(on.a_scales),
+            Value::Pointer(on.b_scales),
+            Value::Int(on.a_scale_strides[0]),
+            Value::Int(on.a_scale_strides[1]),
+            Value::Pointer(on.c),
+            Value::Int(on.m),
+            Value::Int(tile.group_m),
+        ];
+        ([self.gemm.shape.grid(tile, Segments::One(on.m), &self.gpu), 1, 1], values)
+    }
+}
+
+impl Kernel for Native {
+    type Config = NativeTile;
+
+    fn source(&self) -> Source {
+        SOURCE
+    }
+
+    fn space(&self, _: &Target) -> Space<NativeTile> {
+        self.gemm.shape.space(&self.gpu, self.path, Segments::One)
+    }
+
+    /// The scales of A are column-major, as the quantising kernel writes them and as cuBLAS wants them.
+    fn plan(&self, _: &Target, m: u32, tile: &NativeTile) -> Plan {
+        let (a, b, c) = launch::operands(&self.shape, m);
+        let a = a.scales_by_column();
+        let [a_scales, b_scales]: [&Tensor; 2] = [&a, &b].map(|matrix| matrix.scales().expect("FP8 has scales"));
+        let (grid, values) = self.launch(tile, Operands::new(m, [a.values(), a_scales], [b.values(), b_scales], &c));
+        let call = Call::native(self.build(tile).expect("the space admitted the tile"), grid, values);
+        Plan::new(call, launch::check(&self.shape, m, a, b, &c))
+    }
+
+    fn work(&self, batch_size: u32) -> Work {
+        self.shape.work(batch_size)
+    }
+}
+
+impl Layout for Native {
+    fn file_name(&self) -> FileName {
+        let W8a8 { n, k, block: [block_n, block_k], output, .. } = self.shape;
+        let tags = [n.to_string(), k.to_string(), format!("{block_n}x{block_k}"), output.name().to_owned()];
+        FileName::native("w8a8-block", ["N", "K", "block", "out"].into_iter().zip(tags))
+    }
+
+    fn standard_batch_sizes(&self) -> Vec<u32> {
+        STANDARD_BATCH_SIZES.into()
+    }
+
+    fn default_entry(&self, batch_size: u32) -> Entry {
+        Entry::from_typed(&self.default_tile(batch_size)).expect("a tile is a JSON object")
+    }
+}

@@ -1,0 +1,85 @@
+// Copies into a stage by `cp.async`, shared among THREADS threads: gathered rows, block scales, and on GPUs without TMA
+// everything. Rows that a tile lacks are not copied. What lies there instead reaches only sums that are never stored.
+
+// ROWS rows of PITCH bytes for each stage, from rows of ROW_BYTES. Past the end of a row come zeros.
+template <int ROWS, int PITCH, int ROW_BYTES, int THREADS>
+struct RowCopier {
+  static constexpr int CHUNKS = PITCH / 16, STEP = THREADS / CHUNKS, PASSES = cdiv(ROWS, STEP);
+  const u8* source;
+  int row, chunk, source_rows[PASSES];
+
+  // `source_row(r)` is negative for a row to leave out.
+  template <class Map>
+  DEVICE RowCopier(const u8* matrix, int thread, Map source_row) : row(thread / CHUNKS), chunk(thread % CHUNKS) {
+    source = matrix + 16 * chunk;
+    UNROLL for (int i = 0; i < PASSES; i++) source_rows[i] = row + i * STEP < ROWS ? source_row(row + i * STEP) : -1;
+  }
+
+  DEVICE void copy(u8* stage, int k_tile) const {
+    const bool inside = ROW_BYTES % PITCH == 0 || k_tile * PITCH + 16 * chunk < ROW_BYTES;
+    const u8* from = source + (inside ? k_tile * PITCH : -16 * chunk);
+    const u32 to = shared_address(stage) + swizzled<PITCH>(row, chunk);
+    UNROLL for (int i = 0; i < PASSES; i++) {
+      if (source_rows[i] < 0) continue;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + i * STEP * PITCH),
+                   "l"(from + (u64)(u32)source_rows[i] * ROW_BYTES), "r"(inside ? 16 : 0));
+    }
+  }
+};
+
+template <int THREADS, class Problem>
+DEVICE auto input_copier(const Problem& problem, const Tile& tile, int thread) {
+  const auto row = [&](int r) { return r < tile.tokens ? problem.input_row(tile.segment, tile.token + r) : -1; };
+  return RowCopier<BLOCK_M, 128, SHAPE_K * bytes_of(INPUT), THREADS>(problem.input, thread, row);
+}
+
+template <int THREADS, class Problem>
+DEVICE auto weight_copier(const Problem& problem, const Tile& tile, int thread) {
+  constexpr int ROW_BYTES = SHAPE_K * bytes_of(WEIGHTS);
+  const u8* matrix = problem.stack_of(tile.segment) + (u64)problem.matrix_of(tile.segment) * HALVES * SHAPE_N * ROW_BYTES;
+  const auto row = [&](int r) {
+    const int column = tile.column + r % TILE_COLUMNS;
+    return column < SHAPE_N ? r / TILE_COLUMNS * SHAPE_N + column : -1;
+  };
+  return RowCopier<BLOCK_N, WEIGHT_PITCH, ROW_BYTES, THREADS>(matrix, thread, row);
+}
+
+template <int THREADS>
+struct ScaleCopier {
+  static constexpr int PASSES = cdiv(BLOCK_M, THREADS);
+  static constexpr int K_BLOCKS = cdiv(SHAPE_K, SCALE_DEPTH), N_BLOCKS = cdiv(SHAPE_N, SCALE_WIDTH);
+  const float *token[PASSES], *weight;
+  int thread, k_stride;
+
+  template <class Problem>
+  DEVICE ScaleCopier(const Problem& problem, const Tile& tile, int thread) : thread(thread) {
+    if constexpr (BLOCK_SCALED) {
+      k_stride = problem.scale_k_stride;
+      UNROLL for (int i = 0; i < PASSES; i++) {
+        const int r = thread + i * THREADS;
+        token[i] = nullptr;
+        if (r < tile.tokens)
+          token[i] = problem.input_scales + (u64)problem.input_row(tile.segment, tile.token + r) * problem.scale_row_stride;
+      }
+      const int block = min(tile.column / SCALE_WIDTH + thread % TILE_SCALES, N_BLOCKS - 1);
+      const int half = problem.matrix_of(tile.segment) * HALVES + thread / TILE_SCALES;
+      weight = problem.weight_scales + ((u64)half * N_BLOCKS + block) * K_BLOCKS;
+    }
+  }
+
+  static DEVICE void copy_one(float* to, const float* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from));
+  }
+
+  DEVICE void copy(Shared& memory, int stage, int k_tile) const {
+    if constexpr (BLOCK_SCALED) {
+      UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
+        const int block = min(k_tile * BLOCK_K / SCALE_DEPTH + part, K_BLOCKS - 1);
+        Scales& scales = memory.scales[stage][part];
+        UNROLL for (int i = 0; i < PASSES; i++)
+          if (token[i]) copy_one(&scales.token[thread + i * THREADS], token[i] + (u64)block * k_stride);
+        if (thread < HALVES * TILE_SCALES) copy_one(&scales.weight[0][0] + thread, weight + block);
+      }
+    }
+  }
+};

@@ -1,0 +1,192 @@
+// The pipeline on SM 9.0. One warpgroup loads stages, by TMA where it can, and runs ahead into the next tile; the others
+// multiply with `wgmma`. A stage's `full` barrier says that its data has landed, and its `empty` barrier that every
+// warp which reads it, in both blocks of a pair, has finished.
+
+constexpr int LOAD_THREADS = 128, THREADS = 32 * MATH_WARPS + LOAD_THREADS;
+constexpr bool COPIES = GATHER || BLOCK_SCALED;
+// Two math warpgroups with large tiles need the registers that the loading one can spare.
+constexpr bool MOVES_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
+constexpr int LOAD_REGISTERS = GATHER ? 56 : 40, MATH_REGISTERS = GATHER ? 224 : 232;
+
+static_assert(INPUT == WEIGHTS && !(GATHER && PAIR == SHARE_INPUT), "not on this path");
+
+#if CLUSTER_BLOCKS > 1
+#define GEMM_KERNEL extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, BLOCKS_PER_SM)
+#else
+#define GEMM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+#endif
+
+// A place in the ring of stages.
+struct Cursor {
+  u32 stage = 0, parity = 0;
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+// A tensor map's box is a whole operand of a stage, or half of one that is shared or gated.
+template <class Problem>
+DEVICE void start_tma(const Problem& problem, const Tile& tile, Shared& memory, int stage, int k_tile) {
+  u64& full = memory.full[stage];
+  const int k = k_tile * BLOCK_K, rank = cluster_rank(), matrix = problem.matrix_of(tile.segment);
+  const TensorMap* map = problem.map_of(tile.segment);
+  barrier_expect(full, 128 * (BLOCK_N + (GATHER ? 0 : BLOCK_M)));
+  if constexpr (PAIR == SHARE_WEIGHTS) {
+    const int row = tile.column + rank * (GATED ? SHAPE_N : BLOCK_N / 2);
+    tma_load<true>(memory.weights[stage] + rank * BLOCK_N / 2 * 128, map, k, row, matrix, full);
+  } else {
+    UNROLL for (int half = 0; half < HALVES; half++)
+      tma_load<false>(memory.weights[stage] + half * TILE_COLUMNS * 128, map, k, half * SHAPE_N + tile.column, matrix, full);
+  }
+  if constexpr (!GATHER) {
+    const int own = PAIR == SHARE_INPUT ? rank * BLOCK_M / 2 : 0, row = tile.segment.first_row + tile.token + own;
+    tma_load<PAIR == SHARE_INPUT>(memory.input[stage] + own * 128, problem.input_map, k, row, 0, full);
+  }
+}
+
+template <class Problem>
+DEVICE void load_tiles(const Problem& problem, Shared& memory) {
+  const int thread = threadIdx.x % LOAD_THREADS;
+  if (!COPIES && thread >= 32) return;
+  Cursor at;
+  for_each_tile(problem, [&](const Tile& tile) {
+    const ScaleCopier<LOAD_THREADS> scales(problem, tile, thread);
+    const auto input = input_copier<LOAD_THREADS>(problem, tile, thread);
+    _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
+      barrier_wait(memory.empty[at.stage], at.parity ^ 1);
+      if (thread == 0) start_tma(problem, tile, memory, at.stage, k_tile);
+      if constexpr (GATHER) input.copy(memory.input[at.stage], k_tile);
+      scales.copy(memory, at.stage, k_tile);
+      if constexpr (COPIES) barrier_arrive_after_copies(memory.full[at.stage]);
+    }
+  });
+  if constexpr (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+DEVICE void hand_back(Shared& memory, int stage) {
+  const int lane = threadIdx.x % 32;
+  __syncwarp();
+  if (PAIR == ALONE && lane == 0) barrier_arrive(memory.empty[stage]);
+  if (PAIR != ALONE && lane < 2) barrier_arrive_in(lane, memory.empty[stage]);
+}
+
+// Multiplies the first ACTIVE waves of a tile; the others have no tokens.
+template <int ACTIVE>
+DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
+  constexpr int STEPS = 4 / SCALES_PER_STAGE;
+  int previous = -1;
+  _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
+    const u32 input = shared_address(memory.input[at.stage]), weights = shared_address(memory.weights[at.stage]);
+    const u64 p = matrix_descriptor((SWAP ? weights : input) + warpgroup * 64 * 128);
+    const u64 q = matrix_descriptor(SWAP ? input : weights);
+    // A descriptor counts 16 bytes.
+    const auto slab = [&](int wave) { return p + wave * WARPGROUPS * 64 * 8; };
+    barrier_wait(memory.full[at.stage], at.parity);
+    if constexpr (GATHER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+
+    if constexpr (ACTIVE == 0) {
+      hand_back(memory, at.stage);
+    } else if constexpr (BLOCK_SCALED) {
+      // While one warpgroup scales its sums, the other has the tensor cores.
+      UNROLL for (int wave = 0; wave < ACTIVE; wave++)
+        UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
+          const bool last = wave == ACTIVE - 1 && part == SCALES_PER_STAGE - 1;
+          float partial[SUMS];
+          pin(partial);
+          wgmma_begin();
+          UNROLL for (int i = 0; i < STEPS; i++) wgmma(partial, slab(wave) + 2 * (part * STEPS + i), q + 2 * (part * STEPS + i), i);
+          wgmma_commit();
+          const Scaling scaling(memory.scales[at.stage][part], tile, wave);
+          wgmma_wait<0>();
+          pin(partial);
+          if (last && !SWAP) hand_back(memory, at.stage);
+          scaling.add(sums[wave], partial);
+          if (last && SWAP) hand_back(memory, at.stage);
+        }
+    } else {
+      wgmma_begin();
+      UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int wave = 0; wave < ACTIVE; wave++) wgmma(sums[wave], slab(wave) + 2 * i, q + 2 * i, 1);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (previous >= 0) hand_back(memory, previous);
+      previous = at.stage;
+    }
+  }
+  if constexpr (ACTIVE > 0 && !BLOCK_SCALED) {
+    wgmma_wait<0>();
+    UNROLL for (int wave = 0; wave < ACTIVE; wave++) pin(sums[wave]);
+    hand_back(memory, previous);
+  }
+}
+
+// After a split along K, each warp's sums go to one block of the cluster, which adds them in a fixed order. Gives whether
+// that block is this one.
+DEVICE bool gather_sums(Shared& memory, float (&sums)[WAVES][SUMS]) {
+  constexpr int QUADS = WAVES * SUMS / 4;
+  const int warp = threadIdx.x / 32, owner = warp % SPLIT_K, rank = cluster_rank();
+  const auto slot = [&](int sender) { return memory.outbox + (sender * OWNED_WARPS + warp / SPLIT_K) * QUADS * 32 + threadIdx.x % 32; };
+  float* const flat = &sums[0][0];
+  if (rank != owner) {
+    const u32 to = address_in(owner, slot(rank - (rank > owner))), barrier = address_in(owner, &memory.summed);
+    UNROLL for (int i = 0; i < QUADS; i++) send(to + i * 512, flat + 4 * i, barrier);
+    return false;
+  }
+  barrier_wait(memory.summed, 0);
+  UNROLL for (int sender = 0; sender < SPLIT_K - 1; sender++)
+    UNROLL for (int i = 0; i < QUADS; i++) {
+      const float4 sent = slot(sender)[i * 32];
+      flat[4 * i] += sent.x, flat[4 * i + 1] += sent.y, flat[4 * i + 2] += sent.z, flat[4 * i + 3] += sent.w;
+    }
+  return true;
+}
+
+template <class Problem>
+DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup) {
+  Cursor at;
+  for_each_tile(problem, [&](const Tile& tile) {
+    float sums[WAVES][SUMS] = {};
+    // The shuffle tells the compiler that the warp branches as one, without which it would serialise the products.
+    const int tokens = __shfl_sync(~0u, tile.tokens, 0), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
+    if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply<WAVES>(tile, memory, warpgroup, at, sums);
+    else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
+    else multiply<0>(tile, memory, warpgroup, at, sums);
+    if (SPLIT_K == 1 || gather_sums(memory, sums)) store_tile(problem, tile, sums);
+  });
+#if ASYNC_STORE
+  await_staged_rows();
+#endif
+}
+
+template <class Problem>
+DEVICE void gemm(const Problem& problem) {
+  Shared& memory = block_memory();
+  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (threadIdx.x < STAGES) {
+    barrier_init(memory.full[threadIdx.x], COPIES ? 1 + LOAD_THREADS : 1);
+    barrier_init(memory.empty[threadIdx.x], PAIR == ALONE ? MATH_WARPS : 2 * MATH_WARPS);
+    if (SPLIT_K > 1 && threadIdx.x == 0) {
+      const int owned_warps = (MATH_WARPS - cluster_rank() + SPLIT_K - 1) / SPLIT_K;
+      barrier_init(memory.summed, 1);
+      barrier_expect(memory.summed, owned_warps * (SPLIT_K - 1) * WAVES * SUMS * 128);
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  } else if (threadIdx.x == 32 * MATH_WARPS) {
+    prefetch_map(problem.weight_map);
+    if constexpr (!GATHER) prefetch_map(problem.input_map);
+  }
+  if constexpr (CLUSTER > 1) cluster_sync();
+  else __syncthreads();
+  await_earlier_kernels();
+
+  if (warpgroup == WARPGROUPS) {
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOAD_REGISTERS));
+    load_tiles(problem, memory);
+  } else {
+    if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MATH_REGISTERS));
+    compute_tiles(problem, memory, warpgroup);
+  }
+  // A block must outlive its partner's last arrival on its barriers.
+  if constexpr (PAIR != ALONE) cluster_sync();
+}

@@ -1,0 +1,85 @@
+// Hopper's barriers, TMA and `wgmma`, one small function each.
+
+// A wait that lasts this long is a deadlock, and traps.
+#define LONGEST_WAIT_NS "2000000000"
+
+DEVICE void barrier_init(u64& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals));
+}
+
+DEVICE void barrier_wait(u64& barrier, u32 parity) {
+  asm volatile(
+      "{\n .reg .pred done;\n .reg .u64 start, waited;\n"
+      " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @done bra DONE;\n"
+      " mov.u64 start, %%globaltimer;\n"
+      "AGAIN:\n mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @done bra DONE;\n"
+      " mov.u64 waited, %%globaltimer;\n sub.s64 waited, waited, start;\n"
+      " setp.lt.s64 done, waited, " LONGEST_WAIT_NS ";\n @done bra AGAIN;\n trap;\n"
+      "DONE:\n}" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+}
+
+// Where something in this block's shared memory lies in that of another block of the cluster.
+DEVICE u32 address_in(int rank, const void* pointer) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+DEVICE void barrier_arrive(u64& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+DEVICE void barrier_arrive_in(int rank, u64& barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier)) : "memory");
+}
+
+DEVICE void barrier_expect(u64& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+
+// Arrives once this thread's `cp.async` copies have landed.
+DEVICE void barrier_arrive_after_copies(u64& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// It orders no memory: a releasing arrival would cost a fence over the whole GPU.
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory"); }
+
+// Stores four floats in another block, and counts their bytes on a barrier there.
+DEVICE void send(u32 to, const float* values, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+               "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier) : "memory");
+}
+
+// Copies a box of a stack of matrices; with BOTH, to the same place in both blocks of a pair.
+template <bool BOTH>
+DEVICE void tma_load(u8* to, const TensorMap* map, int k, int row, int matrix, u64& barrier) {
+#define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define TMA_OPERANDS "r"(shared_address(to)), "l"(map), "r"(k), "r"(row), "r"(matrix), "r"(shared_address(&barrier))
+  if constexpr (BOTH) asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_OPERANDS, "h"((u16)3) : "memory");
+  else asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::TMA_OPERANDS : "memory");
+}
+
+DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
+// Rows of 128 swizzled bytes, in groups of 8 that lie 1024 bytes apart.
+DEVICE u64 matrix_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+
+// sums (+)= 64 P rows times Q_ROWS Q rows, over 32 bytes of K. The host spells out the instruction and its operands,
+// whose number follows the tile.
+DEVICE void wgmma(float (&sums)[SUMS], u64 p, u64 q, u32 add) {
+  asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %2, 0;\n " WGMMA_INSTRUCTION ";\n}" : "+l"(p), "+l"(q), "+r"(add), WGMMA_SUMS);
+}
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving uses of these registers across a product in flight.
+DEVICE void pin(float (&sums)[SUMS]) {
+  UNROLL for (int i = 0; i < SUMS; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}

@@ -1,0 +1,76 @@
+// The GEMM core: out[token, column] = sum over k of input[token, k] * weights[column, k]. Both are K-major.
+//
+// A block computes BLOCK_M tokens by BLOCK_N weight rows, in stages of 128 bytes of input along K. Tensor cores see the
+// tile as P x Q, where P comes in slabs of 64 rows and Q in steps of 8. P is the tokens or, with SWAP, the weights, which
+// lets a small batch use a tile of only 8 tokens. Warpgroup g computes slabs g and g + WARPGROUPS: its "waves".
+//
+// Within a slab, warp w has rows 16 w to 16 w + 15, and a lane's sums are
+//
+//   sums[4 j + e] = (P row lane / 4 + 8 (e / 2), Q row 8 j + 2 (lane % 4) + e % 2)
+//
+// With GATED, the weights are N gate rows and then N up rows, a tile takes half its rows from each, and the output is
+// silu(gate) * up. With SCALE_K, the sums of each SCALE_K columns are multiplied by one scale for the token and one for
+// each SCALE_N weight rows before they are added.
+//
+// The host defines the shape (SHAPE_N, SHAPE_K, INPUT, WEIGHTS, OUTPUT, GATED, GATHER, SCALE_N, SCALE_K) and the tile;
+// see `NativeGemm` in the space crate, which also adds up the shared memory below.
+
+enum Pair { ALONE, SHARE_WEIGHTS, SHARE_INPUT };
+
+constexpr int P_ROWS = SWAP ? BLOCK_N : BLOCK_M, Q_ROWS = SWAP ? BLOCK_M : BLOCK_N;
+constexpr int WAVES = P_ROWS / 64 / WARPGROUPS, SUMS = Q_ROWS / 2;
+constexpr int MATH_WARPS = 4 * WARPGROUPS;
+constexpr int HALVES = GATED ? 2 : 1, TILE_COLUMNS = BLOCK_N / HALVES;
+constexpr int BLOCK_K = 128 / bytes_of(INPUT), K_TILES = cdiv(SHAPE_K, BLOCK_K);
+constexpr int WEIGHT_PITCH = BLOCK_K * bytes_of(WEIGHTS);
+
+// The blocks of a cluster either split K, or are a pair of neighbours that load one operand together.
+constexpr int CLUSTER = PAIR == ALONE ? SPLIT_K : 2;
+constexpr int CLUSTER_M = PAIR == SHARE_WEIGHTS ? 2 * BLOCK_M : BLOCK_M;
+constexpr int CLUSTER_COLUMNS = PAIR == SHARE_INPUT ? 2 * TILE_COLUMNS : TILE_COLUMNS;
+
+constexpr bool BLOCK_SCALED = SCALE_K > 0;
+constexpr int SCALE_DEPTH = BLOCK_SCALED ? SCALE_K : BLOCK_K, SCALE_WIDTH = BLOCK_SCALED ? SCALE_N : TILE_COLUMNS;
+constexpr int SCALES_PER_STAGE = cdiv(BLOCK_K, SCALE_DEPTH);
+constexpr bool TILES_STRADDLE = TILE_COLUMNS % SCALE_WIDTH && SCALE_WIDTH % TILE_COLUMNS;
+constexpr int TILE_SCALES = cdiv(TILE_COLUMNS, SCALE_WIDTH) + TILES_STRADDLE;
+
+static_assert(WAVES * WARPGROUPS * 64 == P_ROWS && Q_ROWS % 8 == 0 && TILE_COLUMNS % 16 == 0, "no such tile");
+static_assert(!(GATED && SWAP) || WAVES == 2, "a lane must hold gate and up of the same column");
+static_assert(SHAPE_K * bytes_of(WEIGHTS) % 16 == 0, "rows are copied 16 bytes at a time");
+
+struct alignas(16) Scales {
+  float token[BLOCK_M];
+  float weight[HALVES][TILE_SCALES];
+};
+
+constexpr int STAGING_PITCH = 2 * TILE_COLUMNS + 16;  // An odd number of 16 bytes, so that rows fall in different banks.
+constexpr int OWNED_WARPS = cdiv(MATH_WARPS, SPLIT_K);
+
+// In both operands, the 16-byte chunks of a row are permuted as `swizzled` says, as TMA's 128-byte swizzle does.
+struct Shared {
+  u8 input[STAGES][BLOCK_M * 128];
+  u8 weights[STAGES][BLOCK_N * WEIGHT_PITCH];
+  // Finished rows on their way out, or the partial sums that the cluster's other blocks send.
+  float4 outbox[ASYNC_STORE ? P_ROWS * STAGING_PITCH / 16 : 1 + (SPLIT_K - 1) * OWNED_WARPS * WAVES * SUMS * 8];
+  Scales scales[BLOCK_SCALED ? STAGES : 1][SCALES_PER_STAGE];
+  u64 full[STAGES], empty[STAGES], summed;
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's count of shared memory is too low");
+
+DEVICE Shared& block_memory() {
+  extern __shared__ __align__(1024) u8 memory[];
+  return *(Shared*)memory;
+}
+
+template <int PITCH>
+DEVICE int swizzled(int row, int chunk) {
+  return row * PITCH + 16 * (chunk ^ (PITCH == 128 ? row % 8 : row / 2 % 4));
+}
+
+// The first P row of this warp in a wave. The math warps come first in a block.
+DEVICE int first_p_row(int wave) { return 64 * WARPGROUPS * wave + threadIdx.x / 32 * 16; }
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};

@@ -1,0 +1,50 @@
+// Block scaling: sums += partial * token scale * weight scale, for one wave and one scale block of K.
+
+// With tokens along P, a lane needs few scales. They are read before the product, so that the stage can be handed back
+// as soon as the product ends.
+struct RowScaling {
+  float factors[2][HALVES][TILE_SCALES];
+  int offset;  // Of the tile within its first scale block.
+
+  DEVICE RowScaling(const Scales& scales, const Tile& tile, int wave) : offset(tile.column % SCALE_WIDTH) {
+    UNROLL for (int row = 0; row < 2; row++) {
+      const float token = scales.token[first_p_row(wave) + threadIdx.x % 32 / 4 + 8 * row];
+      UNROLL for (int half = 0; half < HALVES; half++)
+        UNROLL for (int i = 0; i < TILE_SCALES; i++) factors[row][half][i] = token * scales.weight[half][i];
+    }
+  }
+
+  DEVICE void add(float (&sums)[SUMS], const float (&partial)[SUMS]) const {
+    UNROLL for (int i = 0; i < SUMS; i++) {
+      const int column = i / 8 * 16 % TILE_COLUMNS, block = column / SCALE_WIDTH;
+      const auto& own = factors[i / 2 % 2][i / 8 * 16 / TILE_COLUMNS];
+      const bool next = TILES_STRADDLE && offset + column % SCALE_WIDTH >= SCALE_WIDTH;
+      sums[i] += partial[i] * (next ? own[block + TILES_STRADDLE] : own[block]);
+    }
+  }
+};
+
+// With tokens along Q, a warp has one weight scale and reads the tokens' as it goes.
+struct ColumnScaling {
+  const float2* tokens;
+  float weight;
+
+  DEVICE ColumnScaling(const Scales& scales, const Tile& tile, int wave) {
+    const int row = first_p_row(wave);
+    tokens = (const float2*)scales.token + threadIdx.x % 4;
+    weight = scales.weight[row / TILE_COLUMNS][(tile.column % SCALE_WIDTH + row % TILE_COLUMNS) / SCALE_WIDTH];
+  }
+
+  DEVICE void add(float (&sums)[SUMS], const float (&partial)[SUMS]) const {
+    UNROLL for (int j = 0; j < SUMS / 4; j++) {
+      const float2 token = tokens[4 * j];
+      UNROLL for (int e = 0; e < 4; e++) sums[4 * j + e] += partial[4 * j + e] * (weight * (e % 2 ? token.y : token.x));
+    }
+  }
+};
+
+#if SWAP
+typedef ColumnScaling Scaling;
+#else
+typedef RowScaling Scaling;
+#endif

@@ -1,0 +1,72 @@
+// What a family tells the core, and the order in which tiles are dealt out.
+//
+// Tokens come in segments, each with one weight matrix: one segment in a plain product, two in MoT, one for each expert
+// in MoE. A segment is cut into row tiles of CLUSTER_M tokens, and the row tiles of all segments are numbered in a row.
+
+struct Segment {
+  int group;       // Which weights.
+  int first_row;   // Where its tokens start: in the input, unless they are gathered.
+  int rows;
+  int first_tile;  // The number of its first row tile.
+};
+
+// A plain product. A family derives from this and hides whatever differs.
+struct Product {
+  const TensorMap *input_map, *weight_map;
+  const u8 *input, *weights;
+  const float *input_scales, *weight_scales;  // The block scales.
+  int scale_row_stride, scale_k_stride;       // Of `input_scales`.
+  void* output;
+  int rows;
+  int group_m;  // Row tiles that run side by side, so that they share weights in L2.
+
+  DEVICE int row_tiles() const { return cdiv(rows, CLUSTER_M); }
+  DEVICE Segment segment(int row_tile) const { return {0, 0, rows, 0}; }
+  DEVICE int input_row(const Segment& segment, int token) const { return segment.first_row + token; }
+  DEVICE int output_row(const Segment& segment, int token) const { return segment.first_row + token; }
+
+  // A segment's weights, as a matrix in a stack of them.
+  DEVICE const TensorMap* map_of(const Segment&) const { return weight_map; }
+  DEVICE const u8* stack_of(const Segment&) const { return weights; }
+  DEVICE int matrix_of(const Segment& segment) const { return segment.group; }
+
+  // output = sum * token_factor * weight_factor + bias, before any gating.
+  DEVICE float token_factor(const Segment&, int token) const { return 1.f; }
+  DEVICE float weight_factor(const Segment&, int weight_row) const { return 1.f; }
+  DEVICE float bias(const Segment&, int weight_row) const { return -0.f; }
+};
+
+// One block's part of the work.
+struct Tile {
+  Segment segment;
+  int token, tokens;  // Its first token in the segment, and how many it has; 0 or less for an idle half of a pair.
+  int column;
+  int k_begin, k_end;  // In stages.
+};
+
+constexpr int COLUMN_TILES = cdiv(SHAPE_N, CLUSTER_COLUMNS);
+
+DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
+
+template <class Problem>
+DEVICE Tile tile_at(const Problem& problem, int index) {
+  Tile tile;
+  tile.segment = problem.segment(index / COLUMN_TILES);
+  const u32 own = index - tile.segment.first_tile * COLUMN_TILES, band_tiles = problem.group_m * COLUMN_TILES;
+  const u32 band_start = own / band_tiles * problem.group_m, within = own % band_tiles;
+  const u32 height = min((u32)problem.group_m, cdiv(tile.segment.rows, CLUSTER_M) - band_start);
+  const int rank = cluster_rank(), part = SPLIT_K > 1 ? rank : 0;
+  tile.token = (band_start + within % height) * CLUSTER_M + (PAIR == SHARE_WEIGHTS ? rank * BLOCK_M : 0);
+  tile.tokens = min(tile.segment.rows - tile.token, BLOCK_M);
+  tile.column = within / height * CLUSTER_COLUMNS + (PAIR == SHARE_INPUT ? rank * TILE_COLUMNS : 0);
+  tile.k_begin = part * K_TILES / SPLIT_K;
+  tile.k_end = (part + 1) * K_TILES / SPLIT_K;
+  return tile;
+}
+
+// Blocks stay and take tile after tile. With a split along K, the grid has a cluster for every tile.
+template <class Problem, class Work>
+DEVICE void for_each_tile(const Problem& problem, Work work) {
+  const int count = problem.row_tiles() * COLUMN_TILES;
+  for (int index = blockIdx.x / CLUSTER; index < count; index += gridDim.x / CLUSTER) work(tile_at(problem, index));
+}
