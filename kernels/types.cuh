@@ -30,6 +30,19 @@ DEVICE float widen(u16 bits) {
   return value;
 }
 
+// Adds 16 rows by 8 columns of sums, over 32 bytes of K.
+template <Dtype T>
+DEVICE void mma_sync(float* sums, u32 p0, u32 p1, u32 p2, u32 p3, u32 q0, u32 q1) {
+#define MMA_SYNC(SHAPE, TYPE)                                                                                    \
+  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                                                                        \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                               \
+      : "r"(p0), "r"(p1), "r"(p2), "r"(p3), "r"(q0), "r"(q1))
+  if constexpr (T == BF16) MMA_SYNC("m16n8k16", "bf16");
+  else if constexpr (T == F16) MMA_SYNC("m16n8k16", "f16");
+  else MMA_SYNC("m16n8k32", "e4m3");
+}
+
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // On SM 9.0 and later a kernel may start while the one ahead of it still runs. It must call this before it touches

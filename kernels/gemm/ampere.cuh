@@ -29,17 +29,6 @@ DEVICE void load_fragment(const u8* tile, int first_row, int step, u32 (&blocks)
   }
 }
 
-DEVICE void mma(float* sums, u32 p0, u32 p1, u32 p2, u32 p3, u32 q0, u32 q1) {
-#define MMA_SYNC(SHAPE, TYPE)                                                                                    \
-  asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
-      "{%0, %1, %2, %3};"                                                                                        \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                               \
-      : "r"(p0), "r"(p1), "r"(p2), "r"(p3), "r"(q0), "r"(q1))
-  if constexpr (INPUT == BF16) MMA_SYNC("m16n8k16", "bf16");
-  else if constexpr (INPUT == F16 || WIDENS_FP8) MMA_SYNC("m16n8k16", "f16");
-  else MMA_SYNC("m16n8k32", "e4m3");
-}
-
 // Bytes 1 and 3, or with `even` 0 and 2, as two halves. Both operands take their bytes in the same order, so the sum is
 // the same. Moving the fields leaves each value 256 times too small.
 DEVICE u32 fp8_as_halves(u32 bytes, bool even) {
@@ -53,10 +42,10 @@ DEVICE void multiply_blocks(float* sums, const u32 (&p)[4], u32 q0, u32 q1) {
   if constexpr (WIDENS_FP8) {
     UNROLL for (int even = 0; even < 2; even++) {
       const auto wide = [&](u32 bytes) { return fp8_as_halves(bytes, even); };
-      mma(sums, wide(p[0]), wide(p[1]), wide(p[2]), wide(p[3]), wide(q0), wide(q1));
+      mma_sync<F16>(sums, wide(p[0]), wide(p[1]), wide(p[2]), wide(p[3]), wide(q0), wide(q1));
     }
   } else {
-    mma(sums, p[0], p[1], p[2], p[3], q0, q1);
+    mma_sync<INPUT>(sums, p[0], p[1], p[2], p[3], q0, q1);
   }
 }
 
@@ -94,6 +83,7 @@ template <class Problem>
 DEVICE void gemm(const Problem& problem) {
   Shared& memory = block_memory();
   await_earlier_kernels();
+  problem.survey();
   for_each_tile(problem, [&](const Tile& tile) {
     const auto input = input_copier<THREADS>(problem, tile, threadIdx.x);
     const auto weights = weight_copier<THREADS>(problem, tile, threadIdx.x);

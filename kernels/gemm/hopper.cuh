@@ -179,6 +179,7 @@ DEVICE void gemm(const Problem& problem) {
   if constexpr (CLUSTER > 1) cluster_sync();
   else __syncthreads();
   await_earlier_kernels();
+  problem.survey();
 
   if (warpgroup == WARPGROUPS) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOAD_REGISTERS));

@@ -20,6 +20,9 @@ struct Product {
   int rows;
   int group_m;  // Row tiles that run side by side, so that they share weights in L2.
 
+  // The whole block calls this once, after earlier kernels have ended and before it asks for a tile.
+  DEVICE void survey() const {}
+
   DEVICE int row_tiles() const { return cdiv(rows, CLUSTER_M); }
   DEVICE Segment segment(int row_tile) const { return {0, 0, rows, 0}; }
   DEVICE int input_row(const Segment& segment, int token) const { return segment.first_row + token; }
