@@ -7,7 +7,11 @@ part=${1:-help}
 [ $# -eq 0 ] || shift
 
 case "$part" in
-  tests) exec "$here/gpu-tests" --ignored --test-threads 4 "$@" ;;
+  tests)
+    "$here/gpu-library-tests" --ignored "$@"
+    exec "$here/gpu-tests" --ignored --test-threads 4 "$@"
+    ;;
+  native) exec "$here/bench-native" "$@" ;;
   speed) exec "$here/bench-speed" --landscapes "$here/landscapes" "$@" ;;
   cpu) exec "$here/bench-cpu-moe" "$@" ;;
   examples)
@@ -21,10 +25,11 @@ case "$part" in
 $here/tiletune ...   the tuner itself
 $0 tests [FILTER]    the GPU tests
 $0 speed [ARGS]      how long tuning takes, and how good its choices are
+$0 native [ARGS]     the native GPU kernels beside the engines' and cuBLAS
 $0 cpu [ARGS]        the CPU layer's benchmark
 $0 examples          every example
 
-tests and speed read the engines' unpacked wheels from the folder in TILETUNE_TEST_ENGINES.
+tests, speed and native read the engines' unpacked wheels from the folder in TILETUNE_TEST_ENGINES.
 USAGE
     exit 2
     ;;

@@ -10,7 +10,20 @@ use crate::build;
 
 const PACKAGES: [&str; 6] =
     ["--package", "tiletune-cli", "--package", "tiletune-examples", "--package", "tiletune-cpu-moe"];
-const TARGETS: [&str; 8] = ["--bins", "--examples", "--test", "gpu", "--bench", "speed", "--bench", "moe"];
+const TARGETS: [&str; 12] = [
+    "--bins",
+    "--examples",
+    "--test",
+    "gpu",
+    "--bench",
+    "speed",
+    "--bench",
+    "moe",
+    "--bench",
+    "native",
+    "--test",
+    "library",
+];
 
 pub fn bundle(folder: Option<PathBuf>) -> anyhow::Result<()> {
     let folder = folder.unwrap_or_else(|| build::target().join("tiletune-bundle"));
@@ -20,6 +33,8 @@ pub fn bundle(folder: Option<PathBuf>) -> anyhow::Result<()> {
             "tiletune" | "tiletune-worker" => name.clone(),
             "gpu" => "gpu-tests".into(),
             "speed" => "bench-speed".into(),
+            "library" => "gpu-library-tests".into(),
+            "native" => "bench-native".into(),
             "moe" => "bench-cpu-moe".into(),
             example => format!("example-{example}"),
         };

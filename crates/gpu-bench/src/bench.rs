@@ -21,6 +21,7 @@ pub struct Bench<'a, K: Kernel> {
     /// Defaults and incumbents, whose compiles are never given up on.
     needed: HashSet<Point>,
     patient: bool,
+    single_samples: bool,
     needed_bytes: u64,
     /// Set once the device has been cleared for this kernel.
     harness: Option<PathBuf>,
@@ -80,6 +81,7 @@ impl<'a, K: Kernel> Bench<'a, K> {
             gpu,
             needed,
             patient: false,
+            single_samples: false,
             needed_bytes,
             harness: None,
             facts,
@@ -95,6 +97,23 @@ impl<'a, K: Kernel> Bench<'a, K> {
     /// Where the time has gone so far.
     pub fn spent(&self) -> Spent {
         self.spent
+    }
+
+    /// Takes one sample for each request, for a caller that interleaves this kernel with others.
+    pub fn single_samples(self) -> Self {
+        Self { single_samples: true, ..self }
+    }
+
+    /// The launches in a sample, and the least samples in a reading. They follow from the problem alone, so that every
+    /// candidate meets the same routings.
+    pub fn sampling(&self, batch_size: u32, effort: Effort) -> (u32, u32) {
+        let (sample_us, most_turns, rounds) = match effort {
+            Effort::Screen => (60.0, 8, 1),
+            Effort::Compare => (300.0, MOST_TURNS / 2, 3),
+            Effort::Final => (800.0, MOST_TURNS, 7),
+        };
+        let floor_us = self.kernel.work(batch_size).floor_us(self.gpu.limits());
+        (((sample_us / floor_us).ceil() as u32).clamp(1, most_turns), rounds)
     }
 
     fn submit(&self, request: &Request, point: &Point) -> Result<(Plan, Vec<Launch>), Error> {
@@ -148,14 +167,8 @@ impl<'a, K: Kernel> Bench<'a, K> {
         for runner in runners {
             self.provide(&runner.plan)?;
         }
-        // The count of launches follows from the problem alone, so that every candidate meets the same routings.
-        let (sample_us, most_turns, rounds) = match request.effort {
-            Effort::Screen => (60.0, 8, 1),
-            Effort::Compare => (300.0, MOST_TURNS / 2, 3),
-            Effort::Final => (800.0, MOST_TURNS, 7),
-        };
-        let floor_us = self.kernel.work(request.batch_size).floor_us(self.gpu.limits());
-        let turns = ((sample_us / floor_us).ceil() as u32).clamp(1, most_turns);
+        let (turns, rounds) = self.sampling(request.batch_size, request.effort);
+        let rounds = if self.single_samples { 1 } else { rounds };
         // A lone cold launch reads a few microseconds slow, so the bar has that much slack.
         let drop_above_us = request.bar_us.filter(|_| request.effort == Effort::Screen).map(|bar| 1.5 * bar + 15.0);
         let entrants = runners.iter().map(Runner::entrant).collect();

@@ -213,6 +213,8 @@ pub struct Check {
     pub input: Matrix,
     /// The weights.
     pub weights: Vec<Matrix>,
+    /// Whether the weights are `width` gate rows and then as many up rows, and the output is `silu(gate) * up`.
+    pub gated: bool,
     /// One fp32 factor for each expected row.
     pub row_factors: Option<Tensor>,
     /// Where each expected row stands in the output, if not at its own index; negative if it need not be written.
@@ -231,7 +233,7 @@ impl Check {
         pieces: impl Fn() -> Vec<Piece> + Send + Sync + 'static,
     ) -> Self {
         let (output, pieces) = (output.clone(), Arc::new(pieces));
-        Self { name, output, rows, width, input, weights, row_factors: None, places: None, pieces }
+        Self { name, output, rows, width, input, weights, gated: false, row_factors: None, places: None, pieces }
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {

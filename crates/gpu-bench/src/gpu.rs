@@ -173,6 +173,7 @@ fn reference(check: &Check) -> Reference {
         width: check.width,
         input: check.input.by_name(),
         weights: check.weights.iter().map(Matrix::by_name).collect(),
+        gated: check.gated,
         row_factors: check.row_factors.as_ref().map(|tensor| tensor.spec.name.clone()),
         pieces: (check.pieces)(),
     }

@@ -54,6 +54,7 @@ pub struct Reference {
     pub width: u32,
     pub input: Matrix<String>,
     pub weights: Vec<Matrix<String>>,
+    pub gated: bool,
     pub row_factors: Option<String>,
     pub pieces: Vec<Piece>,
 }

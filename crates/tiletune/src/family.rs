@@ -44,7 +44,7 @@ impl Family {
             Self::Mot => &[Engine::VllmOmni, Engine::Native],
             Self::LoraCsgmv => &[Engine::Sglang],
             Self::W8a8Block => &[Engine::Vllm, Engine::Sglang, Engine::Native],
-            Self::FusedMoe => &[Engine::Vllm, Engine::Sglang],
+            Self::FusedMoe => &[Engine::Vllm, Engine::Sglang, Engine::Native],
             Self::CpuMoe => &[Engine::Native],
         }
     }

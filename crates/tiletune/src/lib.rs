@@ -1,54 +1,104 @@
-//! A kernel tuner for LLM inference: a model goes in, and verified config files that the engines load come out.
+//! A kernel tuner for LLM inference, and the library that an inference engine calls.
 //!
-//! Describe the work as a [`Job`]. [`plan`] lists the files that it calls for, [`tune`] searches and saves them, and
-//! [`bench`] times what is saved. The `tiletune` command is a thin shell around these functions.
+//! | To | Use | Feature |
+//! |---|---|---|
+//! | Look a tuned config up | [`Catalog`] and [`Tuned`] | none; `embedded` for this project's own tables |
+//! | Launch a native GPU kernel | `native` | `cuda` |
+//! | Run the CPU expert layer | `cpu_moe` | `tuner`, the default |
+//! | Tune a kernel of your own | `Custom` | `tuner` |
+//! | Do what the `tiletune` command does | `Job`, with `plan`, `tune` and `bench` | `tuner` |
+//!
+//! # Looking a config up
+//!
+//! The files are read once. A lookup then neither allocates nor reads anything.
 //!
 //! ```
-//! use tiletune::{Engine, Family, Job};
+//! use tiletune::{Catalog, Engine, Entry, FileName};
 //!
-//! let mut job = Job::default();
-//! job.family = Some(Family::FusedMoe);
-//! job.engine = Some(Engine::Vllm);
-//! job.model = Some("Mixtral-8x7B".into());
-//! job.tp_size = Some(2);
-//! job.device_name = Some("NVIDIA H100 80GB HBM3".into());
+//! let name = "N=512,K=256,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128].json";
+//! let catalog = Catalog::new().with_file(name, r#"{"1": {"num_warps": 2}, "64": {"num_warps": 8}}"#)?;
 //!
-//! let plan = tiletune::plan(&job)?;
-//! assert_eq!(plan.tasks[0].file.to_str(), Some("E=8,N=7168,device_name=NVIDIA_H100_80GB_HBM3.json"));
-//! # Ok::<(), tiletune::Error>(())
+//! // Any serde type will do in place of `Entry`.
+//! let any_shape = FileName::W8a8 { n: 1, k: 1, block_shape: [128, 128] };
+//! let tuned = catalog.tuned(&any_shape, Engine::Vllm, "NVIDIA H200", Entry::new().with("num_warps", 4))?;
+//! assert_eq!(tuned.get([512, 256], 50).get("num_warps").unwrap(), 8);
+//! assert_eq!(tuned.get([999, 256], 50).get("num_warps").unwrap(), 4);
+//! # Ok::<(), tiletune::FileError>(())
 //! ```
 
+#[cfg(feature = "tuner")]
+mod custom;
+#[cfg(feature = "tuner")]
 mod error;
+#[cfg(feature = "tuner")]
 mod families;
+#[cfg(feature = "tuner")]
 mod family;
+#[cfg(feature = "tuner")]
 mod job;
+#[cfg(feature = "tuner")]
 mod machine;
+#[cfg(feature = "tuner")]
 mod merge;
+#[cfg(feature = "tuner")]
+pub mod native;
+#[cfg(feature = "tuner")]
 mod planner;
+#[cfg(feature = "tuner")]
 mod precision;
 #[cfg(feature = "ray")]
 mod ray;
+#[cfg(feature = "tuner")]
 mod replay;
+#[cfg(feature = "tuner")]
 mod report;
+#[cfg(feature = "tuner")]
 mod run;
+#[cfg(feature = "tuner")]
 mod store;
 
+#[cfg(feature = "tuner")]
+pub use custom::Custom;
+#[cfg(feature = "tuner")]
 pub use error::Error;
+#[cfg(feature = "tuner")]
 pub use family::Family;
+#[cfg(feature = "tuner")]
 pub use job::{CpuOptions, Job, LoraOptions, Search, Shard};
+#[cfg(feature = "tuner")]
 pub use merge::{Merged, merge};
+#[cfg(feature = "tuner")]
 pub use planner::{Plan, Skipped, Task, plan};
+#[cfg(feature = "tuner")]
 pub use precision::Precision;
 #[cfg(feature = "ray")]
 pub use ray::Ray;
+#[cfg(feature = "tuner")]
 pub use replay::replay;
+#[cfg(feature = "tuner")]
 pub use report::{Event, Measurement, Report, TaskReport, Timeline};
+#[cfg(feature = "tuner")]
 pub use run::{bench, compile, tune};
-pub use tiletune_cpu_moe::{Path as CpuPath, Quant as CpuQuant};
+#[cfg(feature = "tuner")]
+pub use tiletune_cpu_moe::{self as cpu_moe, Path as CpuPath, Quant as CpuQuant};
+#[cfg(feature = "tuner")]
 pub use tiletune_gpu_bench::Worker;
 #[cfg(feature = "cuda")]
 pub use tiletune_gpu_bench::serve;
+#[cfg(feature = "tuner")]
 pub use tiletune_shapes::Overrides;
-pub use tiletune_space::NativePath as GpuPath;
-pub use tiletune_tune::{Replay, ReplayChoice};
-pub use tiletune_tunecfg::{ConfigFile, Engine, Entry, Section, Table};
+#[cfg(feature = "tuner")]
+pub use tiletune_space::{Estimate, NativePath as GpuPath, Rejection, Space};
+#[cfg(feature = "tuner")]
+pub use tiletune_tune::{Outcome, Replay, ReplayChoice, Timing};
+pub use tiletune_tunecfg::{
+    Catalog, ConfigFile, Dtype, Engine, Entry, Error as FileError, FileName, LoraKernel, Section, Table, Tuned,
+};
+
+/// The tables in the project's `configs/` folder. Add a save folder of your own with [`Catalog::with_folder`].
+#[cfg(feature = "embedded")]
+pub fn embedded() -> Catalog {
+    let files: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+    let add = |catalog: Catalog, &(name, contents): &(&str, &[u8])| catalog.with_file(name, contents);
+    files.iter().try_fold(Catalog::new(), add).expect("the project's own files are well formed")
+}

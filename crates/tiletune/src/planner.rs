@@ -66,6 +66,19 @@ impl fmt::Display for Task {
 }
 
 /// Lists the shapes, batch sizes and files of a job. With a device name and an engine it needs neither.
+///
+/// ```
+/// use tiletune::{Engine, Family, Job};
+///
+/// let mut job = Job::default();
+/// (job.family, job.engine) = (Some(Family::FusedMoe), Some(Engine::Vllm));
+/// (job.model, job.tp_size) = (Some("Mixtral-8x7B".into()), Some(2));
+/// job.device_name = Some("NVIDIA H100 80GB HBM3".into());
+///
+/// let plan = tiletune::plan(&job)?;
+/// assert_eq!(plan.tasks[0].file.to_str(), Some("E=8,N=7168,device_name=NVIDIA_H100_80GB_HBM3.json"));
+/// # Ok::<(), tiletune::Error>(())
+/// ```
 pub fn plan(job: &Job) -> Result<Plan, Error> {
     Ok(lay_out(job, &Machine::new(job), false)?.0)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Plan, Task};
+use crate::{Entry, Plan, Task, Timing};
 
 /// Something that happened during a run. Events may come from several threads.
 #[derive(Debug)]
@@ -105,6 +105,31 @@ pub struct Measurement {
     pub gb_per_s: f64,
     /// Billions of operations a second.
     pub gop_per_s: f64,
+}
+
+impl Measurement {
+    /// From the timings of a tuned config, the default and the previous entry, and the bytes and operations of a call.
+    pub(crate) fn new(
+        batch_size: u32,
+        config: Entry,
+        timing: Timing,
+        [default, previous]: [Option<Timing>; 2],
+        (bytes, operations): (f64, f64),
+    ) -> Self {
+        Self {
+            batch_size,
+            config,
+            tuned: true,
+            time_us: timing.median_us,
+            spread_us: timing.spread_us,
+            error: timing.error,
+            default_us: default.map(|timing| timing.median_us),
+            previous_us: previous.map(|timing| timing.median_us),
+            against_us: None,
+            gb_per_s: bytes / timing.median_us / 1e3,
+            gop_per_s: operations / timing.median_us / 1e3,
+        }
+    }
 }
 
 /// Where a run's time went, in seconds. With several GPUs, their parts are added up.

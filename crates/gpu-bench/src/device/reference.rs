@@ -1,6 +1,7 @@
 //! The host's side of `kernels/harness/reference.cu`: expected values, and the verdict on an output.
 
 use std::collections::HashMap;
+use std::iter::repeat;
 
 use super::driver::{Arguments, Buffer, Device, Failure};
 use super::memory::Memory;
@@ -92,7 +93,8 @@ impl References {
             device.set_bytes(&values, 4 * count, 0xff)?;
         }
 
-        for (index, weights) in reference.weights.iter().enumerate() {
+        let halves = 0..=u32::from(reference.gated);
+        for (half, (index, weights)) in halves.flat_map(|half| repeat(half).zip(reference.weights.iter().enumerate())) {
             let (mut strips, mut pairs) = (Vec::new(), Vec::new());
             for piece in reference.pieces.iter().filter(|piece| piece.weights == index && piece.n > 0) {
                 for rows in piece.rows.chunks(TILE as usize) {
@@ -102,7 +104,7 @@ impl References {
                         group: piece.group,
                         a_column: piece.input_column,
                         k: piece.k,
-                        w_row: piece.column,
+                        w_row: half * reference.width + piece.column,
                         out_column: piece.column,
                         n: piece.n,
                         factor: piece.factor,
@@ -121,7 +123,8 @@ impl References {
                 .with(memory.address_or_null(reference.row_factors.as_ref())?)
                 .with(values.address())
                 .with(reference.width)
-                .with(u32::from(accumulates));
+                .with(u32::from(accumulates))
+                .with(half);
             device.chore("multiply", grid, arguments)?;
             device.synchronize()?;
         }

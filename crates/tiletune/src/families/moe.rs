@@ -1,15 +1,16 @@
-//! The GPU's expert layers, each with its `_down` file where the engine has one.
+//! The GPU's expert layers, each with a second file for its down product where the engine has one.
 
 use serde_json::json;
-use tiletune_fused_moe::{FusedMoe, Layer, Scaling, Weights};
+use tiletune_fused_moe::{FusedMoe, Layer, Native, Scaling, Weights};
 use tiletune_shapes::{Conventions, MoeLayer, QuantFormat, Scales};
 use tiletune_tunecfg::{FileName, Layout, Table};
 
-use super::{Draft, Scope};
+use super::{Draft, NATIVE_BUDGET, Scope};
 use crate::job::MOST_OUTPUTS;
 use crate::run::{Backend, Companion, Engined};
 use crate::{Engine, Error, Family};
 
+const WORKLOAD: &str = "the two products together";
 const BUDGET: usize = 96;
 /// A `_down` file has no row tile to choose, and starts from the main file's entries.
 const DOWN_BUDGET: usize = 32;
@@ -21,15 +22,14 @@ pub fn units(scope: &mut Scope) -> Result<Vec<Vec<Draft>>, Error> {
     if layers.is_empty() {
         return Err(Error::new(format!("{} has no experts; if it should, give --num-experts", model.name())));
     }
-    scope.notes.push(
-        match scope.engine {
-            Engine::Sglang => {
-                "SGLang uses the MoE files with --moe-runner-backend triton, where that is not its own choice"
-            }
-            _ => "vLLM often prefers other MoE kernels; it uses the MoE files with --moe-backend triton",
+    let selector = match scope.engine {
+        Engine::Sglang => {
+            Some("SGLang uses the MoE files with --moe-runner-backend triton, where that is not its own choice")
         }
-        .into(),
-    );
+        Engine::Vllm => Some("vLLM often prefers other MoE kernels; it uses the MoE files with --moe-backend triton"),
+        _ => None,
+    };
+    scope.notes.extend(selector.map(str::to_owned));
     layers.iter().map(|layer| unit(scope, layer)).collect()
 }
 
@@ -47,6 +47,9 @@ fn unit(scope: &mut Scope, moe: &MoeLayer) -> Result<Vec<Draft>, Error> {
         let sizes = format!("{} experts of {width} by {hidden}", moe.global_experts);
         return Err(Error::usage(format!("{sizes} are over the limit of 65536 experts, or of 2^30 weights in one")));
     }
+    if scope.engine == Engine::Native {
+        return native_unit(scope, moe, &layer);
+    }
     let main = FusedMoe::new(scope.engine, layer, scope.job.seed);
     let Some(down) = scope.gpu.and_then(|gpu| main.down_file(gpu)) else {
         return Ok(vec![draft(scope, moe, main, None)]);
@@ -55,11 +58,41 @@ fn unit(scope: &mut Scope, moe: &MoeLayer) -> Result<Vec<Draft>, Error> {
     Ok(vec![draft(scope, moe, main, Some(down_name)), draft(scope, moe, down, Some(main_name))])
 }
 
+fn native_unit(scope: &Scope, moe: &MoeLayer, layer: &Layer) -> Result<Vec<Draft>, Error> {
+    let up = Native::new(layer.clone(), &scope.gpu(), scope.job.gpu_path, scope.job.seed);
+    let up = up.map_err(|reason| Error::new(format!("the native kernel cannot run these experts: {reason}")))?;
+    let down = up.down_file();
+    let pair = |kernel: Native, other: Option<&Table>| Ok(kernel.beside(other.map(Table::to_typed).transpose()?));
+    let path = scope.job.gpu_path.map(|path| format!(", the {path} path")).unwrap_or_default();
+    let draft = |(name, kernel, down)| {
+        let backend = Backend::gpu(Engined {
+            workload: format!("{WORKLOAD}{path}"),
+            companion: Some(Companion { name, leads: down, pair }),
+            ..Engined::new(kernel, NATIVE_BUDGET)
+        });
+        described(scope, moe, layer, down, backend)
+    };
+    Ok([(down.file_name(), up.clone(), false), (up.file_name(), down, true)].map(draft).into())
+}
+
 fn draft(scope: &Scope, moe: &MoeLayer, kernel: FusedMoe, companion: Option<FileName>) -> Draft {
-    let FileName::FusedMoe { dtype, block_shape, per_channel, down, .. } = kernel.file_name() else {
+    let (layer, down) = (kernel.layer().clone(), matches!(kernel.file_name(), FileName::FusedMoe { down: true, .. }));
+    let pair = |kernel: FusedMoe, other: Option<&Table>| Ok(kernel.beside(other.map(Table::to_typed).transpose()?));
+    let backend = Backend::gpu(Engined {
+        workload: WORKLOAD.into(),
+        binaries_per_config: 2.5,
+        companion: companion.map(|name| Companion { name, leads: down, pair }),
+        ..Engined::new(kernel, if down { DOWN_BUDGET } else { BUDGET })
+    });
+    described(scope, moe, &layer, down, backend)
+}
+
+fn described(scope: &Scope, moe: &MoeLayer, layer: &Layer, down: bool, backend: Backend) -> Draft {
+    // Whatever the engine, a shape is stated in the terms of an engine's file name.
+    let name = FusedMoe::new(scope.engine, layer.clone(), 0).file_name();
+    let FileName::FusedMoe { dtype, block_shape, per_channel, .. } = name else {
         unreachable!("a fused MoE task has a fused MoE name")
     };
-    let layer = kernel.layer();
     let quantised = layer.weights != Weights::Plain;
     // SGLang's names count an int4 layer's packed bytes.
     let packed = scope.engine == Engine::Sglang && matches!(layer.weights, Weights::Grouped { bits: 4, .. });
@@ -80,14 +113,13 @@ fn draft(scope: &Scope, moe: &MoeLayer, kernel: FusedMoe, companion: Option<File
         "down": down,
     });
     let types = if quantised { layer.weights.to_string() } else { layer.dtype.name().to_owned() };
-    let title = format!("E={} N={} {types}{}", layer.experts, layer.width, if down { ", _down file" } else { "" });
-    let pair = |kernel: FusedMoe, other: Option<&Table>| Ok(kernel.beside(other.map(Table::to_typed).transpose()?));
-    let backend = Backend::gpu(Engined {
-        workload: "the two products together".into(),
-        binaries_per_config: 2.5,
-        companion: companion.map(|name| Companion { name, leads: down, pair }),
-        ..Engined::new(kernel, if down { DOWN_BUDGET } else { BUDGET })
-    });
+    let part = match (scope.engine, down) {
+        (Engine::Native, false) => ", up",
+        (Engine::Native, true) => ", down",
+        (_, true) => ", _down file",
+        (_, false) => "",
+    };
+    let title = format!("E={} N={} {types}{part}", layer.experts, layer.width);
     Draft { layers: vec!["experts".into()], count: moe.count, ..scope.draft(title, shape, backend) }
 }
 

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use tiletune_space::{Point, Space};
 use tiletune_tune::{
     Effort, Evaluator, Fingerprint, Journal, Landscape, OutcomeKind, Problem, Progress, Request, Settings, Summary,
-    Timing, search,
+    search,
 };
 
 use super::resume::{Losses, Resumed};
@@ -67,29 +67,6 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
         Ok(if understood.is_ok_and(|understood| understood == entry) { incumbent } else { entry })
     }
 
-    fn measurement(
-        &self,
-        batch_size: u32,
-        config: Entry,
-        timing: Timing,
-        [default, previous]: [Option<Timing>; 2],
-    ) -> Measurement {
-        let (bytes, operations) = (self.work)(batch_size);
-        Measurement {
-            batch_size,
-            config,
-            tuned: true,
-            time_us: timing.median_us,
-            spread_us: timing.spread_us,
-            error: timing.error,
-            default_us: default.map(|timing| timing.median_us),
-            previous_us: previous.map(|timing| timing.median_us),
-            against_us: None,
-            gb_per_s: bytes / timing.median_us / 1e3,
-            gop_per_s: operations / timing.median_us / 1e3,
-        }
-    }
-
     /// Searches those of `problems` that the journal has not settled, and saves them all.
     ///
     /// `circumstances` tells apart trials that the fingerprint does not, though it leaves a settled result settled.
@@ -127,7 +104,13 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
             for choice in &summary.choices {
                 let previous = choice.incumbent.filter(|_| sheet.tables.in_force().is_some());
                 let entry = self.entry(choice.batch_size, &choice.point)?;
-                new.push(self.measurement(choice.batch_size, entry, choice.timing, [choice.default, previous]));
+                new.push(Measurement::new(
+                    choice.batch_size,
+                    entry,
+                    choice.timing,
+                    [choice.default, previous],
+                    (self.work)(choice.batch_size),
+                ));
             }
             tally(&summary, report);
         }
@@ -230,7 +213,13 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
                 Some(Ok(timing)) => report.measurements.push(Measurement {
                     tuned,
                     against_us: against.map(|timing| timing.median_us),
-                    ..self.measurement(request.batch_size, entry, timing, [default, previous])
+                    ..Measurement::new(
+                        request.batch_size,
+                        entry,
+                        timing,
+                        [default, previous],
+                        (self.work)(request.batch_size),
+                    )
                 }),
                 Some(Err(reason)) => {
                     report.failures.push(format!("batch size {}: {}", request.batch_size, reason.unwrap_or_default()))

@@ -1,0 +1,30 @@
+//! tiletune's own GPU kernels, for a Rust inference engine.
+//!
+//! With the `cuda` feature, each family has a `Prepared` type. Making one compiles and loads every kernel of a shape's
+//! table into the calling thread's current CUDA context. Launching it then only enqueues work, on the caller's stream
+//! and memory, so it can be captured in a graph. No borrowed handle is ever destroyed, and any driver binding will do:
+//! addresses are `u64`, and a stream is a raw pointer.
+//!
+//! ```no_run
+//! # #[cfg(feature = "cuda")] {
+//! use tiletune::native::{Runtime, Stream, w8a8};
+//! use tiletune::{Catalog, Engine};
+//!
+//! # let (raw_stream, [a, a_scales, b, b_scales, c]) = (std::ptr::null_mut::<()>(), [0; 5]);
+//! let (runtime, tables) = (Runtime::current("cache")?, Catalog::new().with_folder("tuned")?);
+//! let product = w8a8::Prepared::new(&runtime, w8a8::W8a8::new(Engine::Native, 4608, 7168), &tables)?;
+//!
+//! let operands = w8a8::Operands::new(64, [a, a_scales], [b, b_scales], c);
+//! // SAFETY: the stream and the five buffers are the engine's own, and of the right sizes.
+//! unsafe { product.launch(Stream::from_raw(raw_stream), operands) }?;
+//! # }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#[cfg(feature = "cuda")]
+pub use tiletune_gpu_bench::native::{Quantiser, Runtime, Stream};
+pub use tiletune_gpu_bench::{Dtype, Error};
+pub use {
+    tiletune_fused_moe as fused_moe, tiletune_lora_csgmv as lora_csgmv, tiletune_mot as mot,
+    tiletune_w8a8_block as w8a8,
+};
