@@ -3,6 +3,8 @@
 //   expected[out_row, out_column + j] = before + factor * row_factor[out_row] * (bias[w_row + j] + dot(j))
 //   dot(j) = sum over i < k of A[a_row, a_column + i] * W[group, w_row + j, i]
 //
+// A gated product takes two launches: the second, with `gates`, multiplies its result by the SiLU of the first's.
+//
 // A and W are dequantised element by element and multiplied in fp32, with no tensor core, so nothing is shared with
 // the kernels under test. A block computes 64 x 64 outputs of one `Strip`; a thread computes 4 x 4.
 
@@ -56,7 +58,7 @@ struct Row {
 
 extern "C" __global__ void __launch_bounds__(256)
     multiply(Operand a, Operand w, const Strip* strips, const uint2* pairs, const float* row_factors, float* expected,
-             u32 width, u32 accumulates) {
+             u32 width, u32 accumulates, u32 gates) {
   const Strip strip = strips[blockIdx.x];
   const u32 first_column = blockIdx.y * 64, x = threadIdx.x % 16, y = threadIdx.x / 16;
   if (first_column >= strip.n) return;
@@ -98,7 +100,8 @@ extern "C" __global__ void __launch_bounds__(256)
       float value = sums[i][j] + (w.bias ? load(w.bias, w.bias_dtype, strip.w_row + column) : 0.f);
       value *= strip.factor * (row_factors ? row_factors[out_row] : 1.f);
       float* target = expected + (u64)out_row * width + strip.out_column + column;
-      *target = accumulates ? *target + value : value;
+      if (gates) *target = *target / (1.f + expf(-*target)) * value;
+      else *target = accumulates ? *target + value : value;
     }
 }
 

@@ -5,7 +5,7 @@ use tiletune_tunecfg::Engine;
 
 use crate::routing::{self, Aligned, Routing};
 use crate::rules::Product;
-use crate::{FusedMoe, Scaling, Weights};
+use crate::{FusedMoe, Scaling, Weights, data};
 
 const MAIN: &str = "fused_moe_kernel";
 const GROUPED: &str = "fused_moe_kernel_gptq_awq";
@@ -65,44 +65,14 @@ impl Batch<'_> {
         self.list("sorted slots", self.padded_slots(), |_, aligned, _| aligned.slots)
     }
 
-    /// The activations, one row for each token or slot, and the weights.
-    fn operands(&self, product: &Product) -> (Matrix, Matrix) {
-        let layer = &self.task.layer;
-        let (names, rows) = if product.down { (["activated", "w2"], self.slots) } else { (["x", "w1"], self.tokens) };
-        let (input, weights) = ([1, rows, product.k], [layer.experts, product.n, product.k]);
-        let deviation = (product.k as f32).sqrt().recip();
-        let plain = || Matrix::plain(names[0], layer.dtype, input, 1.0);
-        let scaled = |dtype, scaling| {
-            let [n, k] = product.block.unwrap_or([1, Matrix::WHOLE]);
-            let blocks = if scaling == Scaling::Tensor { [[Matrix::WHOLE; 2]; 2] } else { [[1, k], [n, k]] };
-            (
-                Matrix::scaled(names[0], dtype, input, blocks[0], 1.0),
-                Matrix::scaled(names[1], dtype, weights, blocks[1], deviation),
-            )
-        };
-        let (a, b) = match layer.weights {
-            Weights::Plain => (plain(), Matrix::plain(names[1], layer.dtype, weights, deviation)),
-            Weights::Fp8(scaling) => scaled(Dtype::Fp8, scaling),
-            Weights::Int8(scaling) => scaled(Dtype::I8, scaling),
-            Weights::Int8Only => (plain(), Matrix::scaled(names[1], Dtype::I8, weights, [1, Matrix::WHOLE], deviation)),
-            Weights::Grouped { bits, group, zero_points } => {
-                (plain(), Matrix::grouped(names[1], bits, weights, group, layer.dtype, zero_points, deviation))
-            }
-        };
-        (a, b.cold())
-    }
-
     fn launch(&self, product: &Product) -> Plan {
         let layer = &self.task.layer;
-        let (a, b) = self.operands(product);
+        let (a, b) = data::operands(layer, product.down, self.tokens, product.block);
         let (stores_sorted, loads_sorted) = (product.sorted && !product.down, product.sorted && product.down);
         let c_rows = if stores_sorted { self.padded_slots() } else { self.slots };
         let name = if product.down { "down output" } else { "up output" };
         let c = Tensor::output(name, layer.dtype, u64::from(c_rows) * u64::from(product.n));
-        // Only their size matters to the kernel. Renormalised, a token's weights sum to about 1.
-        let mean_weight = if layer.renormalise { 1.0 } else { 0.5 } / layer.top_k as f32;
-        let router =
-            Tensor::uniform("router weights", Dtype::F32, self.slots.into(), 0.5 * mean_weight, 1.5 * mean_weight);
+        let router = data::router_weights(layer, self.tokens);
 
         let read = match loads_sorted {
             true => {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tiletune_gpu_bench::Dtype;
+use tiletune_gpu_bench::{Dtype, Work};
 use tiletune_tunecfg as tunecfg;
 
 /// One rank's part of an expert layer.
@@ -97,6 +97,15 @@ impl Layer {
     /// How many of the tokens' choices are expected to fall on this rank.
     pub(crate) fn local_slots(&self, tokens: u32) -> f64 {
         f64::from(tokens) * f64::from(self.top_k) * f64::from(self.experts) / f64::from(self.global_experts)
+    }
+
+    /// The least that the two products must do.
+    pub(crate) fn work(&self, tokens: u32) -> Work {
+        let (rows, experts) = (self.local_slots(tokens), f64::from(self.experts));
+        let busy_experts = experts * (1.0 - (1.0 - rows / f64::from(tokens) / experts).powf(tokens.into()));
+        let [input_bits, weight_bits] = self.weights.bits();
+        let product = |n, k| Work::product(rows, n, k, busy_experts, input_bits, weight_bits);
+        product(self.up_rows(), self.hidden) + product(self.hidden, self.width)
     }
 }
 

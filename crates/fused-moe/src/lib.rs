@@ -1,15 +1,18 @@
-//! The fused Mixture-of-Experts kernel of vLLM and SGLang.
+//! The fused Mixture-of-Experts layer: the kernel of vLLM and SGLang, and a native one.
 //!
 //! A layer launches one kernel twice with the same routing. *Up* multiplies each token by the gate and up weights of
 //! its experts; *down* multiplies the activated result by their down weights and by the router's weight. Every time
 //! here is that of the two products together, without the routing, activation and summing kernels around them.
 //!
 //! An engine may take the second launch's tile from a `_down` file. The two files are then tuned one after the other,
-//! each beside the other's entries as they stand, so that every step can only make the pair faster.
+//! each beside the other's entries as they stand, so that every step can only make the pair faster. A
+//! [`Native`] layer always has two files, and with the `cuda` feature `Prepared` runs the whole of it.
 
 mod config;
+mod data;
 mod launch;
 mod layer;
+mod native;
 mod routing;
 mod rules;
 
@@ -21,6 +24,9 @@ use tiletune_tunecfg::{Engine, Entry, FileName, Layout, STANDARD_BATCH_SIZES, Ta
 
 pub use config::{Config, Tma};
 pub use layer::{Layer, Scaling, Weights};
+pub use native::Native;
+#[cfg(feature = "cuda")]
+pub use native::{Experts, Operands, Prepared, Routing};
 use routing::Routings;
 use rules::Product;
 
@@ -102,12 +108,7 @@ impl Kernel for FusedMoe {
     }
 
     fn work(&self, tokens: u32) -> Work {
-        let layer = &self.layer;
-        let (rows, experts) = (layer.local_slots(tokens), f64::from(layer.experts));
-        let busy_experts = experts * (1.0 - (1.0 - rows / f64::from(tokens) / experts).powf(tokens.into()));
-        let [input_bits, weight_bits] = layer.weights.bits();
-        let product = |n, k| Work::product(rows, n, k, busy_experts, input_bits, weight_bits);
-        product(layer.up_rows(), layer.hidden) + product(layer.hidden, layer.width)
+        self.layer.work(tokens)
     }
 
     fn entry(&self, tokens: u32, config: &Config) -> Config {

@@ -4,6 +4,7 @@
 //! size the sides take turns, one sample each, and every sample is timed as the tuner times one.
 
 mod dense;
+mod moe;
 mod race;
 mod torch;
 
@@ -15,7 +16,7 @@ use race::Track;
 
 type Family = fn(&mut Track) -> anyhow::Result<()>;
 
-const FAMILIES: &[(&str, Family)] = &[("w8a8-block", dense::w8a8), ("mot", dense::mot)];
+const FAMILIES: &[(&str, Family)] = &[("w8a8-block", dense::w8a8), ("mot", dense::mot), ("fused-moe", moe::moe)];
 
 #[derive(Parser)]
 struct Options {

@@ -54,6 +54,11 @@ impl<'a> Track<'a> {
         self.gpus[0].limits()
     }
 
+    /// Every table, as the library takes them.
+    pub fn catalog(&self) -> Result<tiletune::Catalog> {
+        Ok(self.options.tables.iter().try_fold(tiletune::Catalog::new(), tiletune::Catalog::with_folder)?)
+    }
+
     /// A kernel with its table, which must have been tuned. `release` names an engine's folder.
     pub fn side<K: Kernel + Layout>(
         &self,

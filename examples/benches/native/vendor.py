@@ -44,7 +44,24 @@ def mm(m: int, n: int, k: int) -> Call:
     return lambda turn: torch.mm(a, b[turn % len(b)].T, out=out)
 
 
-CALLS: dict[str, Callable[..., Call]] = {"scaled_mm": scaled_mm, "mm": mm}
+def grouped_mm(m: int, experts: int, top_k: int, hidden: int, width: int, skew: float) -> Call:
+    """An expert layer's two products on rows that are already sorted, with routings drawn as the tuner's are."""
+    torch.manual_seed(m)
+
+    def ends() -> torch.Tensor:
+        chosen = torch.multinomial((skew * torch.randn(experts)).exp().expand(m, -1), top_k)
+        return torch.bincount(chosen.flatten(), minlength=experts).cumsum(0).int()
+
+    def operands(n: int, k: int) -> tuple[torch.Tensor, torch.Tensor]:
+        weights = torch.randn(experts, n, k, dtype=torch.bfloat16) / k**0.5
+        return torch.randn(m * top_k, k, dtype=torch.bfloat16), weights.transpose(1, 2)
+
+    routings = [ends() for _ in range(16 if m <= 128 else 2)]
+    products = [operands(2 * width, hidden), operands(hidden, width)]
+    return lambda turn: [torch._grouped_mm(a, b, routings[turn % len(routings)]) for a, b in products]
+
+
+CALLS: dict[str, Callable[..., Call]] = {"scaled_mm": scaled_mm, "mm": mm, "grouped_mm": grouped_mm}
 
 
 def timer(call: Call, turns: int, warm_up: bool) -> Callable[[], float]:

@@ -2,6 +2,8 @@
 
 #[path = "../kernels/cases.rs"]
 mod cases;
+#[path = "../kernels/moe.rs"]
+mod moe;
 #[path = "../kernels/native.rs"]
 mod native;
 
@@ -73,6 +75,7 @@ macro_rules! define_native {
     };
 }
 for_each_native_case!(define_native);
+moe::for_each_moe_case!(define_native);
 
 /// The report of tuning a spoilt copy of vLLM's W8A8 kernel, and whether a file was written.
 fn tune_spoilt(old: &str, new: &str) -> (Value, bool) {

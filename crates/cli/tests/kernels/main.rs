@@ -1,7 +1,9 @@
 //! Every kernel compiles with no GPU: the engines' from their wheels, and ours for each architecture.
 
 mod cases;
+mod moe;
 mod native;
+mod routing;
 
 use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
 use native::{for_each_native_case, with_random_tiles};
@@ -79,3 +81,4 @@ macro_rules! define_native {
     };
 }
 for_each_native_case!(define_native);
+moe::for_each_moe_case!(define_native);

@@ -26,6 +26,9 @@ pub(crate) use for_each_native_case;
 /// What the core sees of a task.
 fn gemm(task: &Value) -> NativeGemm {
     let shape = &task["shape"];
+    if task["family"] == "fused-moe" {
+        return crate::moe::gemm(shape);
+    }
     let size = |value: &Value| value.as_u64().unwrap() as u32;
     let mut gemm =
         NativeGemm::new(size(&shape["N"]), size(&shape["K"]), if shape["dtype"] == "fp8_w8a8" { 8 } else { 16 });

@@ -1,0 +1,40 @@
+//! The test data that the engines' kernel and the native one share.
+
+use tiletune_gpu_bench::{Dtype, Matrix, Tensor};
+
+use crate::{Layer, Scaling, Weights};
+
+/// A product's activations, one row for each token or slot, and its weights. `block` is that of its scales, if any.
+pub fn operands(layer: &Layer, down: bool, tokens: u32, block: Option<[u32; 2]>) -> (Matrix, Matrix) {
+    let (names, rows, n, k) = match down {
+        true => (["activated", "w2"], tokens * layer.top_k, layer.hidden, layer.width),
+        false => (["x", "w1"], tokens, layer.up_rows(), layer.hidden),
+    };
+    let (input, weights) = ([1, rows, k], [layer.experts, n, k]);
+    let deviation = (k as f32).sqrt().recip();
+    let plain = || Matrix::plain(names[0], layer.dtype, input, 1.0);
+    let scaled = |dtype, scaling| {
+        let [n, k] = block.unwrap_or([1, Matrix::WHOLE]);
+        let blocks = if scaling == Scaling::Tensor { [[Matrix::WHOLE; 2]; 2] } else { [[1, k], [n, k]] };
+        (
+            Matrix::scaled(names[0], dtype, input, blocks[0], 1.0),
+            Matrix::scaled(names[1], dtype, weights, blocks[1], deviation),
+        )
+    };
+    let (a, b) = match layer.weights {
+        Weights::Plain => (plain(), Matrix::plain(names[1], layer.dtype, weights, deviation)),
+        Weights::Fp8(scaling) => scaled(Dtype::Fp8, scaling),
+        Weights::Int8(scaling) => scaled(Dtype::I8, scaling),
+        Weights::Int8Only => (plain(), Matrix::scaled(names[1], Dtype::I8, weights, [1, Matrix::WHOLE], deviation)),
+        Weights::Grouped { bits, group, zero_points } => {
+            (plain(), Matrix::grouped(names[1], bits, weights, group, layer.dtype, zero_points, deviation))
+        }
+    };
+    (a, b.cold())
+}
+
+/// One weight for each slot. Only their size matters to a kernel: renormalised, a token's weights sum to about 1.
+pub fn router_weights(layer: &Layer, tokens: u32) -> Tensor {
+    let mean = if layer.renormalise { 1.0 } else { 0.5 } / layer.top_k as f32;
+    Tensor::uniform("router weights", Dtype::F32, (tokens * layer.top_k).into(), 0.5 * mean, 1.5 * mean)
+}

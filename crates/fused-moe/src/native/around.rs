@@ -1,0 +1,50 @@
+//! The kernels around the products: `kernels/moe/route.cu` and `kernels/moe/sum.cu`.
+
+use tiletune_gpu_bench::Source;
+use tiletune_gpu_bench::native::{Build, TYPES};
+use tiletune_space::Rejection;
+
+use crate::Layer;
+
+const ROUTE_THREADS: u32 = 1024;
+const SUM_THREADS: u32 = 256;
+/// Every routing block reads the counts of all the others, so there are few.
+pub const MOST_CHUNKS: u32 = 64;
+
+pub fn supported(layer: &Layer) -> Result<(), Rejection> {
+    let reason = if layer.experts == 0 || layer.experts > layer.global_experts || layer.global_experts > ROUTE_THREADS {
+        "a rank must have from 1 to all of at most 1024 experts"
+    } else if !(1..=layer.global_experts.min(32)).contains(&layer.top_k) {
+        "top-k must be from 1 to 32, and no more than the experts"
+    } else if layer.fused_shared >= layer.top_k || layer.fused_shared > layer.experts {
+        "shared experts must be on this rank, and leave a choice to the router"
+    } else {
+        return Ok(());
+    };
+    Err(Rejection::new(reason))
+}
+
+pub fn route(layer: &Layer) -> (Source, Build) {
+    let build = Build::new("route", ROUTE_THREADS)
+        .define("EXPERTS", layer.experts)
+        .define("ALL_EXPERTS", layer.global_experts)
+        .define("TOP_K", layer.top_k)
+        .define("RENORMALISE", layer.renormalise)
+        .define_type("INPUT", layer.dtype);
+    (Source::cuda(&[TYPES, include_str!("../../kernels/moe/route.cu")]), build)
+}
+
+/// The tokens of one routing block. A warp takes a token at a time, and a second turn costs less than a second launch.
+pub fn chunk(tokens: u32) -> u32 {
+    let warps = ROUTE_THREADS / 32;
+    if tokens <= 2 * warps { tokens } else { tokens.div_ceil(MOST_CHUNKS).max(warps) }
+}
+
+pub fn sum(layer: &Layer) -> (Source, Build) {
+    let build = Build::new("sum", SUM_THREADS).define("HIDDEN", layer.hidden).define("TOP_K", layer.top_k);
+    (Source::cuda(&[TYPES, include_str!("../../kernels/moe/sum.cu")]), build.define_type("INPUT", layer.dtype))
+}
+
+pub fn sum_blocks(layer: &Layer, tokens: u32) -> u32 {
+    (u64::from(tokens) * u64::from(layer.hidden / 8)).div_ceil(SUM_THREADS.into()) as u32
+}

@@ -1,0 +1,244 @@
+//! The whole layer for a Rust engine: prepared once, then launched on the engine's stream and memory.
+#![allow(unsafe_code, reason = "launches on a caller's pointers")]
+
+use tiletune_gpu_bench::native::{Loaded, Quantise, Quantiser, Runtime, Stream, Value, require_aligned};
+use tiletune_gpu_bench::{Dtype, Error};
+use tiletune_space::NativeTile;
+use tiletune_tunecfg::{Catalog, Table};
+
+use super::product::{Buffers, Product};
+use super::workspace::Workspace;
+use super::{Native, around};
+use crate::{Layer, Weights};
+
+/// The most tokens times top-k, and that times a row's width. They keep every index and grid within 32 bits.
+const MOST_SLOTS: u64 = 1 << 24;
+const MOST_ELEMENTS: u64 = 1 << 36;
+/// `Step` in `kernels/moe/route.cu`.
+const CHOOSE: u32 = 1;
+const GROUP: u32 = 2;
+
+/// One layer's kernels for every batch size, loaded into the caller's CUDA context.
+///
+/// ```no_run
+/// use tiletune_fused_moe::{Experts, Layer, Operands, Prepared, Routing};
+/// use tiletune_gpu_bench::Dtype;
+/// use tiletune_gpu_bench::native::{Runtime, Stream};
+/// use tiletune_tunecfg::Catalog;
+///
+/// # let (raw_stream, [x, logits, w1, w2, output], allocate) = (std::ptr::null_mut::<()>(), [0; 5], |_| 0);
+/// let layer = Prepared::new(&Runtime::current("cache")?, Layer::new(8, 2, 4096, 7168), &Catalog::new())?;
+/// let workspace = allocate(layer.workspace_bytes(4096));
+///
+/// let operands = Operands::new(64, x, Routing::Logits(logits, Dtype::F32), Experts::new(w1, w2), output, workspace);
+/// // SAFETY: the stream and the buffers are the engine's own, and of the right sizes.
+/// unsafe { layer.launch(Stream::from_raw(raw_stream), operands) }?;
+/// # Ok::<(), tiletune_gpu_bench::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Prepared {
+    native: Native,
+    route: Loaded,
+    sum: Loaded,
+    /// Up, then down.
+    quantisers: [Option<Quantiser>; 2],
+    kernels: [Table<(NativeTile, Loaded)>; 2],
+}
+
+/// The device memory of one launch. Matrices are row-major, and everything starts at a multiple of 16 bytes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Operands {
+    /// The rows of `input` and `output`.
+    pub tokens: u32,
+    /// `[tokens, hidden]`, of the layer's 16-bit type, also where the weights are FP8.
+    pub input: u64,
+    /// Which experts each token takes.
+    pub routing: Routing,
+    /// This rank's weights.
+    pub experts: Experts,
+    /// `[tokens, hidden]`, of the same type: the weighted sum over this rank's experts. It may be `input`.
+    pub output: u64,
+    /// [`Prepared::workspace_bytes`] of any contents, which no launch on another stream uses meanwhile.
+    pub workspace: u64,
+}
+
+/// Which experts each token takes, and with what weights.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Routing {
+    /// `[tokens, global_experts]` logits, in fp32 or the layer's type. Each token takes the top-k of their softmax,
+    /// renormalised if the layer says so. Of equal logits, the lower expert's wins.
+    Logits(u64, Dtype),
+    /// The caller's own choices.
+    Chosen {
+        /// `[tokens, top_k]` 32-bit expert numbers. Any that this rank lacks, such as -1, adds nothing.
+        ids: u64,
+        /// `[tokens, top_k]`, fp32, used as they are.
+        weights: u64,
+    },
+}
+
+/// The weights of one rank's experts.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Experts {
+    /// `[experts, 2 * width, hidden]`: each expert's gate rows, then its up rows.
+    pub gate_up: u64,
+    /// `[experts, hidden, width]`.
+    pub down: u64,
+    /// FP8 only: the fp32 scales of the two, one for each expert, weight row or block, row-major.
+    pub scales: Option<[u64; 2]>,
+    /// The number of this rank's first expert among those of all ranks. The others follow it.
+    pub first: u32,
+}
+
+impl Operands {
+    /// Takes every field, in order.
+    pub fn new(tokens: u32, input: u64, routing: Routing, experts: Experts, output: u64, workspace: u64) -> Self {
+        Self { tokens, input, routing, experts, output, workspace }
+    }
+}
+
+impl Experts {
+    /// With no scales, from expert 0.
+    pub fn new(gate_up: u64, down: u64) -> Self {
+        Self { gate_up, down, scales: None, first: 0 }
+    }
+}
+
+impl Prepared {
+    /// Compiles and loads each tile of the layer's two tables in `tables`, or the default tiles where it has none.
+    pub fn new(runtime: &Runtime, layer: Layer, tables: &Catalog) -> Result<Self, Error> {
+        let native = Native::new(layer, runtime.gpu(), None, 0)?;
+        let (layer, [up, down]) = (&native.layer, &native.products);
+        let [route, sum] = native.other_kernels().map(|(source, build)| runtime.load(source, [build]));
+        let quantiser = |product: &Product| {
+            let prepare = || Quantise::new(layer.dtype, product.gemm.shape.k, product.scale_depth())?.prepare(runtime);
+            (layer.weights != Weights::Plain).then(prepare).transpose()
+        };
+        let load = |task: &Native| runtime.load_table(task, tables, |tile| task.own().build(tile));
+        let (quantisers, kernels) = ([quantiser(up)?, quantiser(down)?], [load(&native)?, load(&native.down_file())?]);
+        Ok(Self { route: route?.remove(0), sum: sum?.remove(0), quantisers, kernels, native })
+    }
+
+    /// The size of a workspace that serves every batch of up to `tokens`.
+    pub fn workspace_bytes(&self, tokens: u32) -> u64 {
+        Workspace::at(0, &self.native.products, tokens).end
+    }
+
+    /// Enqueues the layer. It never compiles, allocates or waits, so it can be captured in a graph.
+    ///
+    /// # Safety
+    /// The context that prepared this is current and owns `stream`. Each address leads to device memory of the size
+    /// that [`Operands`] states, which stays valid until the kernels have run.
+    pub unsafe fn launch(&self, stream: Stream, operands: Operands) -> Result<(), Error> {
+        let Operands { tokens, experts, .. } = operands;
+        if tokens == 0 {
+            return Ok(());
+        }
+        self.check(&operands)?;
+        let (layer, products) = (&self.native.layer, &self.native.products);
+        let [Some(up), Some(down)] = self.kernels.each_ref().map(|table| table.lookup(tokens)) else {
+            return Err(Error::Argument("a table of this layer has no entries".into()));
+        };
+        let space = Workspace::at(operands.workspace, products, tokens);
+
+        let chunk = around::chunk(tokens);
+        for &steps in if chunk == tokens { &[CHOOSE | GROUP][..] } else { &[CHOOSE, GROUP] } {
+            let values = route_arguments(steps, &operands, chunk, &space, [&up.0, &down.0]);
+            // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
+            unsafe { self.route.launch(stream, [tokens.div_ceil(chunk), 1, 1], values) }?;
+        }
+
+        let stages = [(up, operands.input, experts.gate_up), (down, space.outputs[0], experts.down)];
+        for (index, ((tile, kernel), input, weights)) in stages.into_iter().enumerate() {
+            let (product, [quantised, scales]) = (&products[index], space.quantised[index]);
+            if let Some(quantiser) = &self.quantisers[index] {
+                let (rows, strides) = (product.input_rows(tokens), product.scale_strides(tokens));
+                // SAFETY: the input has these rows, and the workspace has room for them and their scales.
+                unsafe { quantiser.launch(stream, rows, input, quantised, scales, strides) }?;
+            }
+            let buffers = Buffers {
+                input: experts.scales.map_or(input, |_| quantised),
+                input_scales: experts.scales.map(|_| scales),
+                weights,
+                weight_scales: experts.scales.map(|scales| scales[index]),
+                output: space.outputs[index],
+                tiles: space.tiles[index],
+                slots: space.slots,
+                router: space.router,
+            };
+            let (grid, values) = product.launch(tile, tokens, buffers);
+            // SAFETY: as for the routing, which has listed only this batch's slots and this rank's experts.
+            unsafe { kernel.launch(stream, grid, values) }?;
+        }
+
+        let [partial, ids, output] = [space.outputs[1], space.ids, operands.output].map(Value::Pointer);
+        let grid = [around::sum_blocks(layer, tokens), 1, 1];
+        // SAFETY: as for the routing.
+        unsafe { self.sum.launch(stream, grid, [partial, ids, output, Value::Int(tokens)]) }
+    }
+
+    /// Refuses a launch before any of it is enqueued.
+    fn check(&self, operands: &Operands) -> Result<(), Error> {
+        let (layer, experts) = (&self.native.layer, &operands.experts);
+        let rule = |holds: bool, reason: &str| if holds { Ok(()) } else { Err(Error::Argument(reason.into())) };
+        let slots = u64::from(operands.tokens) * u64::from(layer.top_k);
+        let fits = slots <= MOST_SLOTS && slots * u64::from(layer.hidden.max(layer.width)) <= MOST_ELEMENTS;
+        rule(fits, "these are too many tokens for one launch")?;
+        rule(experts.first <= layer.global_experts - layer.experts, "this rank's experts run past the layer's last")?;
+        let scaled = experts.scales.is_some() == (layer.weights != Weights::Plain);
+        rule(scaled, "scales must be given if, and only if, the weights are FP8")?;
+        if let Some([gate_up, down]) = experts.scales {
+            require_aligned(&[("the scales of gate_up", gate_up), ("the scales of down", down)])?;
+        }
+        match operands.routing {
+            Routing::Logits(logits, dtype) => {
+                rule(dtype == Dtype::F32 || dtype == layer.dtype, "logits are fp32 or of the layer's type")?;
+                rule(layer.fused_shared == 0, "a layer with fused shared experts needs the caller's own choices")?;
+                require_aligned(&[("logits", logits)])?;
+            }
+            Routing::Chosen { ids, weights } => require_aligned(&[("ids", ids), ("weights", weights)])?,
+        }
+        require_aligned(&[
+            ("input", operands.input),
+            ("gate_up", experts.gate_up),
+            ("down", experts.down),
+            ("output", operands.output),
+            ("workspace", operands.workspace),
+        ])
+    }
+}
+
+fn route_arguments(
+    steps: u32,
+    operands: &Operands,
+    chunk: u32,
+    space: &Workspace,
+    [up, down]: [&NativeTile; 2],
+) -> [Value<u64>; 16] {
+    // The first is `Given` in the kernel.
+    let (given, source, weights) = match operands.routing {
+        Routing::Chosen { ids, weights } => (0, ids, Some(weights)),
+        Routing::Logits(logits, dtype) => (if dtype == Dtype::F32 { 1 } else { 2 }, logits, None),
+    };
+    [
+        Value::Int(steps),
+        Value::Int(given),
+        Value::Pointer(source),
+        Value::optional(weights),
+        Value::Int(operands.experts.first),
+        Value::Int(operands.tokens),
+        Value::Int(chunk),
+        Value::Pointer(space.ids),
+        Value::Pointer(space.weights),
+        Value::Pointer(space.counts),
+        Value::Pointer(space.slots),
+        Value::Pointer(space.router),
+        Value::Pointer(space.tiles[0]),
+        Value::Int(up.cluster_rows()),
+        Value::Pointer(space.tiles[1]),
+        Value::Int(down.cluster_rows()),
+    ]
+}

@@ -1,0 +1,41 @@
+// The two products of an expert layer. A slot is token * TOP_K + choice, and `slots` lists those of this rank by expert.
+// For row r of that list, with expert e:
+//
+//   up (GATED):  activated[r, n]     = silu(x[slots[r] / TOP_K] . w1[e, n]) * (x[slots[r] / TOP_K] . w1[e, SHAPE_N + n])
+//   down:        partial[slots[r], n] = router[r] * (activated[r] . w2[e, n])
+//
+// The list has no padding, so it suits any tile. `tiles[0].x` is the number of row tiles, and `tiles[1 + t]` the Segment
+// of row tile t; route.cu writes both. FP8 that is not block-scaled has a scale for each input row, and one for each
+// expert or, with PER_CHANNEL, for each weight row. The host defines TOP_K and PER_CHANNEL.
+//
+// What the kernel just ahead may have written is read with plain loads: a read-only load can be moved above the wait.
+
+constexpr bool ROW_SCALED = INPUT == FP8 && !BLOCK_SCALED;
+
+struct Experts : Product {
+  const int4* tiles;
+  const u32* slots;
+  const float* router;
+
+  DEVICE int row_tiles() const { return tiles->x; }
+  DEVICE Segment segment(int row_tile) const {
+    const int4 entry = tiles[1 + row_tile];
+    return {entry.x, entry.y, entry.z, entry.w};
+  }
+  DEVICE int input_row(const Segment& at, int token) const { return GATED ? slots[at.first_row + token] / TOP_K : at.first_row + token; }
+  DEVICE int output_row(const Segment& at, int token) const { return GATED ? at.first_row + token : slots[at.first_row + token]; }
+
+  DEVICE float token_factor(const Segment& at, int token) const {
+    return (GATED ? 1.f : router[at.first_row + token]) * (ROW_SCALED ? input_scales[input_row(at, token)] : 1.f);
+  }
+  DEVICE float weight_factor(const Segment& at, int row) const {
+    return ROW_SCALED ? __ldg(weight_scales + (PER_CHANNEL ? (u64)at.group * HALVES * SHAPE_N + row : at.group)) : 1.f;
+  }
+};
+
+GEMM_KERNEL experts(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map, const u8* input,
+                    const u8* weights, const float* input_scales, const float* weight_scales, int scale_row_stride,
+                    int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const float* router) {
+  gemm(Experts{{&input_map, &weight_map, input, weights, input_scales, weight_scales, scale_row_stride, scale_k_stride, output, 0, group_m},
+               tiles, slots, router});
+}
