@@ -27,7 +27,7 @@ pub fn report(report: &Report) -> String {
 fn result(TaskReport { task, conditions, .. }: &TaskReport, measurement: &Measurement) -> Value {
     let mut result =
         joined(json!({"family": task.family, "engine": task.engine, "file": task.file}), json!(measurement));
-    if task.family != Family::LoraCsgmv {
+    if task.family != Family::LoraCsgmv || task.engine == tiletune::Engine::Native {
         result["tokens_per_s"] = json!(1e6 * f64::from(measurement.batch_size) / measurement.time_us);
     }
     joined(result, json!({"shape": task.shape, "triton_version": conditions.get("triton")}))

@@ -117,7 +117,7 @@ fn times(TaskReport { task, measurements, .. }: &TaskReport) -> String {
             )
         })
     }
-    let key = if task.family == Family::LoraCsgmv { "chunk" } else { "tokens" };
+    let key = key(task);
     let mut columns: Vec<Column> = vec![
         (key, |each| Some(each.batch_size.to_string())),
         ("default us", |each| us(each.default_us)),
@@ -165,13 +165,17 @@ fn whole_model(reports: &[&TaskReport]) -> Option<String> {
             format!("{:.2}x", default / tuned),
         ]
     };
-    let family = reports.first()?.task.family;
-    let key = if family == Family::LoraCsgmv { "chunk" } else { "tokens" };
+    let (family, key) = reports.first().map(|first| (first.task.family, key(&first.task)))?;
     let rows = table(&[key, "default ms", "tuned ms", "gain"], totals.into_iter().map(row).collect(), 0);
     Some(format!("{family}: all such layers of the model, on one rank\n{rows}"))
 }
 
-/// The gain of each LoRA layer at each chunk size.
+/// What the keys of a task's table count.
+fn key(task: &tiletune::Task) -> &'static str {
+    if task.family == Family::LoraCsgmv && task.engine != tiletune::Engine::Native { "chunk" } else { "tokens" }
+}
+
+/// The gain of each LoRA layer at each key.
 fn lora_gains(reports: &[&TaskReport]) -> String {
     let rows = reports.iter().flat_map(|report| {
         report.measurements.iter().map(|each| {
@@ -179,7 +183,10 @@ fn lora_gains(reports: &[&TaskReport]) -> String {
             vec![each.batch_size.to_string(), gain, report.task.layers.join(", "), report.task.title.clone()]
         })
     });
-    format!("lora-csgmv: gain over the default\n{}", table(&["chunk", "gain", "layer", "kernel"], rows.collect(), 2))
+    format!(
+        "lora-csgmv: gain over the default\n{}",
+        table(&[key(&reports[0].task), "gain", "layer", "kernel"], rows.collect(), 2)
+    )
 }
 
 pub fn report(report: &Report, job: &Job) -> String {

@@ -44,12 +44,17 @@ impl Batch {
         (0..=ADAPTERS).flat_map(|slot| self.rows(slot)).collect()
     }
 
-    /// The slot of each segment, and the grouped position at which it ends.
-    pub fn segments(&self) -> Vec<(u32, u32)> {
+    /// Each slot's tokens.
+    pub fn counts(&self) -> [u32; 4] {
         let mut counts = [0; 4];
         self.requests().for_each(|(slot, rows)| counts[slot as usize] += rows.len() as u32);
+        counts
+    }
+
+    /// The slot of each segment, and the grouped position at which it ends.
+    pub fn segments(&self) -> Vec<(u32, u32)> {
         let (mut segments, mut start) = (Vec::new(), 0);
-        for (slot, count) in (0..).zip(counts) {
+        for (slot, count) in (0..).zip(self.counts()) {
             let ends = (1..=count.div_ceil(self.chunk_size)).map(|chunks| start + count.min(chunks * self.chunk_size));
             segments.extend(ends.map(|end| (slot, end)));
             start += count;

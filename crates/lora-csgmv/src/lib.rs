@@ -1,21 +1,30 @@
-//! SGLang's chunked LoRA kernels.
+//! Chunked LoRA: SGLang's kernels, and native ones on the same inputs.
 //!
 //! Tokens are grouped by adapter and cut into segments of at most one chunk. *Shrink* multiplies each token by its
 //! adapter's A matrix; *expand* multiplies that by the B matrix, slice by slice, and adds it to the layer's output.
-//! A table's keys are chunk sizes, not batch sizes.
+//! The keys of SGLang's tables are chunk sizes, and those of the native tables are tokens.
 
 mod batch;
+mod data;
 mod launch;
+mod native;
+#[cfg(feature = "cuda")]
+mod prepared;
 
 use serde::{Deserialize, Serialize};
 use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Estimate, Gemm, GemmTile, Rejection, Space};
-use tiletune_tunecfg::{Entry, FileName, Layout, LoraKernel};
+use tiletune_tunecfg::{Entry, FileName, Layout};
+
+pub use native::{ExpandTile, NativeExpand, NativeShrink, Operands, Segments};
+#[cfg(feature = "cuda")]
+pub use prepared::Prepared;
+pub use tiletune_tunecfg::LoraKernel;
 
 /// The chunk sizes that SGLang can use.
 const CHUNK_SIZES: [u32; 4] = [16, 32, 64, 128];
 
-/// One of the two kernels for one layer.
+/// One of the two kernels for one layer. As a [`Kernel`], it is SGLang's.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Lora {
@@ -33,7 +42,7 @@ pub struct Lora {
     pub total_tokens: Option<u32>,
 }
 
-/// An entry of the config file.
+/// An entry of SGLang's config file.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -92,6 +101,35 @@ impl Lora {
     /// The width of the layer's output.
     pub fn output(&self) -> u32 {
         self.slices.iter().sum()
+    }
+
+    /// Where each slice starts, and where the last ends.
+    fn offsets(&self) -> Vec<u32> {
+        (0..=self.slices.len()).map(|count| self.slices[..count].iter().sum()).collect()
+    }
+
+    /// The K of file names: the width on the model's side.
+    fn wide(&self) -> u32 {
+        if self.kernel == LoraKernel::Shrink { self.input } else { self.output() }
+    }
+
+    fn batch(&self, tokens: u32, chunk_size: u32) -> batch::Batch {
+        batch::Batch { tokens, chunk_size, rank: self.rank }
+    }
+
+    /// The least that the timed batch needs. A token with no adapter needs nothing, and a lower rank needs less.
+    fn least_work(&self, tokens: u32) -> Work {
+        let (batch, wide, slices) =
+            (self.batch(tokens, CHUNK_SIZES[0]), f64::from(self.wide()), self.slices.len() as f64);
+        // Expand has one slice's weights for each column, and both reads and writes its wide side.
+        let (depth, passes) = if self.kernel == LoraKernel::Shrink { (slices, 1.0) } else { (1.0, 2.0) };
+        let mut work = Work::default();
+        for (rows, rank) in batch.counts().into_iter().zip(batch.ranks()).filter(|&(rows, rank)| rows > 0 && rank > 0) {
+            let (rows, rank) = (f64::from(rows), f64::from(rank));
+            work.bytes += 2.0 * (rows * (passes * wide + slices * rank) + wide * depth * rank);
+            work.operations += 2.0 * rows * wide * depth * rank;
+        }
+        work
     }
 
     /// The width of what passes from shrink to expand.
@@ -156,27 +194,18 @@ impl Kernel for Lora {
     }
 
     fn plan(&self, target: &Target, chunk_size: u32, config: &Config) -> Plan {
-        let one = |tokens| launch::plan(self, target, batch::Batch { tokens, chunk_size, rank: self.rank }, config);
+        let one = |tokens| launch::plan(self, target, self.batch(tokens, chunk_size), config);
         self.batches(chunk_size).into_iter().map(one).fold(Plan::default(), Plan::then)
     }
 
     fn work(&self, chunk_size: u32) -> Work {
-        let (n, k) = self.product();
-        let one = |tokens: u32| {
-            let mut work = Work::product(tokens.into(), n, k, batch::ADAPTERS.into(), 16, 16);
-            if self.kernel == LoraKernel::Expand {
-                work.bytes += 2.0 * f64::from(tokens) * f64::from(n);
-            }
-            work
-        };
-        self.batches(chunk_size).into_iter().map(one).fold(Work::default(), |a, b| a + b)
+        self.batches(chunk_size).into_iter().fold(Work::default(), |work, tokens| work + self.least_work(tokens))
     }
 }
 
 impl Layout for Lora {
     fn file_name(&self) -> FileName {
-        let k = if self.kernel == LoraKernel::Shrink { self.input } else { self.output() };
-        FileName::Lora { kernel: self.kernel, k, rank: self.rank, slices: self.slices.len() as u32 }
+        FileName::Lora { kernel: self.kernel, k: self.wide(), rank: self.rank, slices: self.slices.len() as u32 }
     }
 
     fn standard_batch_sizes(&self) -> Vec<u32> {

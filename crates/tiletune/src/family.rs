@@ -42,7 +42,7 @@ impl Family {
     pub fn engines(self) -> &'static [Engine] {
         match self {
             Self::Mot => &[Engine::VllmOmni, Engine::Native],
-            Self::LoraCsgmv => &[Engine::Sglang],
+            Self::LoraCsgmv => &[Engine::Sglang, Engine::Native],
             Self::W8a8Block => &[Engine::Vllm, Engine::Sglang, Engine::Native],
             Self::FusedMoe => &[Engine::Vllm, Engine::Sglang, Engine::Native],
             Self::CpuMoe => &[Engine::Native],

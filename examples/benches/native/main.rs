@@ -4,6 +4,7 @@
 //! size the sides take turns, one sample each, and every sample is timed as the tuner times one.
 
 mod dense;
+mod lora;
 mod moe;
 mod race;
 mod torch;
@@ -16,7 +17,8 @@ use race::Track;
 
 type Family = fn(&mut Track) -> anyhow::Result<()>;
 
-const FAMILIES: &[(&str, Family)] = &[("w8a8-block", dense::w8a8), ("mot", dense::mot), ("fused-moe", moe::moe)];
+const FAMILIES: &[(&str, Family)] =
+    &[("w8a8-block", dense::w8a8), ("mot", dense::mot), ("fused-moe", moe::moe), ("lora-csgmv", lora::lora)];
 
 #[derive(Parser)]
 struct Options {
@@ -31,6 +33,9 @@ struct Options {
     /// Save folders with the tuned tables; later ones count first
     #[arg(long, default_value = "configs")]
     tables: Vec<PathBuf>,
+    /// The folder of SGLang's two save folders for LoRA, `prefill` and `decode`
+    #[arg(long, default_value = "testdata/sglang-lora")]
+    sglang_lora_tables: PathBuf,
     /// Samples of each side at each batch size
     #[arg(long, default_value_t = 9)]
     rounds: usize,

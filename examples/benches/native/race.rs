@@ -18,7 +18,7 @@ const OPERATIONS_PER_US: [f64; 2] = [790e6, 1500e6];
 
 /// The machine: a worker for our side and one for the engine's, and PyTorch.
 pub struct Track<'a> {
-    options: &'a Options,
+    pub options: &'a Options,
     compiler: Compiler,
     gpus: [Gpu; 2],
     torch: Torch,

@@ -2,5 +2,6 @@
 #![allow(unsafe_code, reason = "launches kernels")]
 
 mod fused_moe;
+mod lora_csgmv;
 mod mot;
 mod w8a8_block;

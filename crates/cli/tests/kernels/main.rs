@@ -3,10 +3,12 @@
 mod cases;
 mod moe;
 mod native;
+mod native_lora;
 mod routing;
 
 use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
 use native::{for_each_native_case, with_random_tiles};
+use native_lora::{for_each_lora_case, with_random_tables};
 use tiletune_space::GpuLimits;
 
 const H100: [&str; 2] = ["--device-name", "NVIDIA H100 80GB HBM3"];
@@ -60,13 +62,20 @@ const GPUS: [(&str, (u32, u32), u32); 5] = [
     ("RTX 5090", (12, 0), 99),
 ];
 
-fn compiles_natively(arguments: &str) {
-    for (name, capability, shared_kib) in GPUS {
-        let (mut gpu, folder) = (GpuLimits::h100(), tempfile::tempdir().unwrap());
+fn gpus() -> [GpuLimits; 5] {
+    GPUS.map(|(name, capability, shared_kib)| {
+        let mut gpu = GpuLimits::h100();
         (gpu.name, gpu.compute_capability) = (name.into(), capability);
         (gpu.shared_bytes_per_block, gpu.shared_bytes_per_sm) = (shared_kib << 10, (shared_kib + 1) << 10);
+        gpu
+    })
+}
+
+fn compiles_natively(arguments: &str) {
+    for gpu in gpus() {
+        let folder = tempfile::tempdir().unwrap();
         let mut command =
-            with_random_tiles("compile", arguments, &gpu, None, if name == "H100" { 4 } else { 1 }, folder.path());
+            with_random_tiles("compile", arguments, &gpu, None, if gpu.name == "H100" { 4 } else { 1 }, folder.path());
         assert_all_compiled(command.args(["--budget", "1", "--jobs", "1"]));
     }
 }
@@ -82,3 +91,23 @@ macro_rules! define_native {
 }
 for_each_native_case!(define_native);
 moe::for_each_moe_case!(define_native);
+
+fn lora_compiles(arguments: &str) {
+    for (gpu, tokens) in gpus().into_iter().zip([777, 1, 4096, 48, 300]) {
+        let (folder, arguments) = (tempfile::tempdir().unwrap(), format!("{arguments} --total-tokens {tokens}"));
+        assert_all_compiled(
+            with_random_tables("compile", &arguments, &gpu, None, folder.path()).args(["--budget", "1", "--jobs", "1"]),
+        );
+    }
+}
+
+macro_rules! define_lora {
+    ($name:ident, $arguments:expr) => {
+        #[test]
+        #[ignore = "needs NVRTC"]
+        fn $name() {
+            lora_compiles($arguments);
+        }
+    };
+}
+for_each_lora_case!(define_lora);

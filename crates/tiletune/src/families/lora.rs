@@ -1,13 +1,13 @@
 //! Shrink and expand for each layer that LoRA adapts.
 
 use serde_json::json;
-use tiletune_lora_csgmv::Lora;
+use tiletune_lora_csgmv::{Lora, NativeExpand, NativeShrink};
 use tiletune_shapes::{MAX_SIZE, Model};
 use tiletune_tunecfg::{Layout, LoraKernel};
 
 use super::{Draft, Scope};
-use crate::Error;
 use crate::run::{Backend, Engined};
+use crate::{Engine, Error};
 
 /// Each chunk size is a binary of its own, so a config costs four compiles.
 const BUDGET: usize = 40;
@@ -30,9 +30,14 @@ pub fn drafts(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
         None if job.overrides.num_heads.is_some() => of_model(&Model::from_overrides(&job.overrides)?, scope)?,
         None => assumed(scope)?,
     };
-    scope.notes.push(
-        "SGLang uses chunks over 16 only with --max-lora-chunk-size, and csgmv is its default --lora-backend".into(),
-    );
+    // The smallest chunks are the most segments to join.
+    let chunk_size = job.batch_sizes.iter().copied().min().unwrap_or(16);
+    scope.notes.push(match scope.engine {
+        Engine::Native => format!(
+            "the native LoRA tables are keyed by tokens and serve every chunk size; the timed batches have chunks of {chunk_size}"
+        ),
+        _ => "SGLang uses chunks over 16 only with --max-lora-chunk-size, and csgmv is its default --lora-backend".into(),
+    });
 
     let mut drafts = Vec::new();
     for kernel in [LoraKernel::Shrink, LoraKernel::Expand] {
@@ -45,13 +50,29 @@ pub fn drafts(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
             if kernel == LoraKernel::Expand {
                 shape["slices"] = json!(slices);
             }
-            let workload = workload(&lora);
-            let backend = Backend::gpu(Engined { workload, binaries_per_config: 3.0, ..Engined::new(lora, BUDGET) });
-            let draft = scope.draft(format!("{kernel} K={k} R={rank} S={}", slices.len()), shape, backend);
+            let title = format!("{kernel} K={k} R={rank} S={}", slices.len());
+            let draft = if scope.engine == Engine::Native {
+                let backend = native(scope, lora, chunk_size, &title)?;
+                Draft { batch_sizes: job.lora.total_tokens.into_iter().collect(), ..scope.draft(title, shape, backend) }
+            } else {
+                let workload = workload(&lora);
+                let engined = Engined { workload, binaries_per_config: 3.0, ..Engined::new(lora, BUDGET) };
+                scope.draft(title, shape, Backend::gpu(engined))
+            };
             drafts.push(Draft { layers: vec![name.clone()], count: *count, ..draft });
         }
     }
     Ok(drafts)
+}
+
+fn native(scope: &Scope, lora: Lora, chunk_size: u32, title: &str) -> Result<Backend, Error> {
+    let (gpu, workload) = (scope.gpu(), format!("chunks of {chunk_size}"));
+    match lora.kernel {
+        LoraKernel::Shrink => {
+            scope.native(NativeShrink::new(lora, chunk_size, &gpu, scope.job.gpu_path), title, &workload)
+        }
+        LoraKernel::Expand => scope.native(NativeExpand::new(lora, chunk_size, &gpu), title, &workload),
+    }
 }
 
 fn workload(lora: &Lora) -> String {
