@@ -24,6 +24,7 @@ struct Mot : Product {
   DEVICE int vae_tiles() const { return cdiv(vae.count, CLUSTER_M); }
   DEVICE int row_tiles() const { return vae_tiles() + cdiv(text.count, CLUSTER_M); }
   DEVICE Segment segment(int tile) const { return tile < vae_tiles() ? Segment{0, 0, vae.count, 0} : Segment{1, 0, text.count, vae_tiles()}; }
+  DEVICE bool has_thin_tail() const { return text.count > 0 && text.count <= BLOCK_M; }
   DEVICE int input_row(const Segment& at, int token) const { return __ldg((at.group ? text.rows : vae.rows) + token); }
   DEVICE int output_row(const Segment& at, int token) const { return input_row(at, token); }
   DEVICE const TensorMap* map_of(const Segment& at) const { return at.group ? text.map : vae.map; }
@@ -35,6 +36,10 @@ struct Mot : Product {
     return bytes_of(WEIGHTS) == 1 ? __ldg((at.group ? text.scales : vae.scales) + row * scale_stride) : 1.f;
   }
   DEVICE float bias(const Segment& at, int row) const { return HAS_BIAS ? widen<OUTPUT>(__ldg((at.group ? text.bias : vae.bias) + row)) : -0.f; }
+
+  DEVICE void expect_columns(const Segment& at, int column) const {
+    if (HAS_BIAS && column < SHAPE_N) asm volatile("prefetch.global.L1 [%0];" ::"l"((at.group ? text.bias : vae.bias) + column));
+  }
 };
 
 GEMM_KERNEL mot(const __grid_constant__ TensorMap text_map, const __grid_constant__ TensorMap vae_map, const u8* a, const float* a_scales,

@@ -7,7 +7,7 @@
 constexpr int THREADS = 32 * MATH_WARPS;
 constexpr bool WIDENS_FP8 = INPUT == FP8 && !FP8_MMA;
 
-static_assert(CLUSTER == 1 && !ASYNC_STORE, "not on this path");
+static_assert(CLUSTER == 1 && !STAGED_COLUMNS, "not on this path");
 
 #define GEMM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 

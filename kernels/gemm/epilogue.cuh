@@ -4,7 +4,7 @@
 template <class Problem>
 DEVICE float finish(const Problem& problem, const Tile& tile, float token_factor, int column, float sum, float up) {
   const auto scaled = [&](float value, int half) {
-    const int row = half * SHAPE_N + min(column, SHAPE_N - 1);
+    const int row = half * SHAPE_N + (SHAPE_N % CLUSTER_COLUMNS ? min(column, SHAPE_N - 1) : column);
     return value * (token_factor * problem.weight_factor(tile.segment, row)) + problem.bias(tile.segment, row);
   };
   const float value = scaled(sum, 0);
@@ -94,29 +94,38 @@ DEVICE void store_columns(const Problem& problem, const Tile& tile, int wave, co
   }
 }
 
-#if ASYNC_STORE
+#if STAGED_COLUMNS
 static_assert(!SWAP && OUTPUT != F32 && SHAPE_N % 8 == 0 && SPLIT_K == 1, "rows leave in multiples of 16 bytes");
 
 DEVICE void await_staged_rows() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// Leaves the rows in shared memory for the copy engine, so that the next tile starts while they go out.
+// Stores the first columns, and leaves the rest in shared memory for the copy engine, so that the next tile starts while
+// they go out.
 template <class Problem>
 DEVICE void stage_rows(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS]) {
-  const int lane = threadIdx.x % 32, token = first_p_row(wave) + lane % 16;
+  constexpr int DIRECT = TILE_COLUMNS - STAGED_COLUMNS;
+  const int lane = threadIdx.x % 32, token = first_p_row(wave) + lane % 16, column = tile.column + DIRECT;
   const u32 staged = shared_address(block_memory().outbox) + token * STAGING_PITCH;
-  u8* const row = lane < 16 && tile.column < SHAPE_N ? output_of(problem, tile, token) : nullptr;
+  u8* const row = output_of(problem, tile, token);
+  u8* rows[2];
+  UNROLL for (int i = 0; i < 2; i++) rows[i] = (u8*)__shfl_sync(~0u, (u64)row, lane / 4 + 8 * i);
   if (wave == 0) await_staged_rows();
   __syncwarp();
   finish_rows(problem, tile, wave, sums, [&](int first, const float (&v)[2][4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(staged + 2 * first + lane / 16 * 16),
-                 "r"(pack<OUTPUT>(v[0][0], v[0][1])), "r"(pack<OUTPUT>(v[1][0], v[1][1])),
-                 "r"(pack<OUTPUT>(v[0][2], v[0][3])), "r"(pack<OUTPUT>(v[1][2], v[1][3])));
+    const u32 low[2] = {pack<OUTPUT>(v[0][0], v[0][1]), pack<OUTPUT>(v[1][0], v[1][1])};
+    const u32 high[2] = {pack<OUTPUT>(v[0][2], v[0][3]), pack<OUTPUT>(v[1][2], v[1][3])};
+    if (first < DIRECT) {
+      UNROLL for (int i = 0; i < 2; i++) store_sixteen(rows[i], tile.column + first, low[i], high[i]);
+    } else {
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(staged + 2 * (first - DIRECT) + lane / 16 * 16),
+                   "r"(low[0]), "r"(low[1]), "r"(high[0]), "r"(high[1]));
+    }
   });
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   __syncwarp();
-  if (row) {
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n cp.async.bulk.commit_group;" ::"l"(row + 2 * tile.column),
-                 "r"(staged), "r"(2 * min(TILE_COLUMNS, SHAPE_N - tile.column)) : "memory");
+  if (row && lane < 16 && column < SHAPE_N) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n cp.async.bulk.commit_group;" ::"l"(row + 2 * column),
+                 "r"(staged), "r"(2 * min(STAGED_COLUMNS, SHAPE_N - column)) : "memory");
   }
 }
 #endif
@@ -127,7 +136,7 @@ DEVICE void store_tile(const Problem& problem, const Tile& tile, const float (&s
     if (!SWAP && first_p_row(wave) >= tile.tokens) break;
 #if SWAP
     store_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
-#elif ASYNC_STORE
+#elif STAGED_COLUMNS
     stage_rows(problem, tile, wave, sums[wave]);
 #else
     store_rows(problem, tile, wave, sums[wave]);

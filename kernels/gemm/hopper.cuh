@@ -32,12 +32,15 @@ DEVICE void start_tma(const Problem& problem, const Tile& tile, Shared& memory, 
   const int k = k_tile * BLOCK_K, rank = cluster_rank(), matrix = problem.matrix_of(tile.segment);
   const TensorMap* map = problem.map_of(tile.segment);
   barrier_expect(full, 128 * (BLOCK_N + (GATHER ? 0 : BLOCK_M)));
-  if constexpr (PAIR == SHARE_WEIGHTS) {
+  if (PAIR == SHARE_WEIGHTS && !tile.apart) {
     const int row = tile.column + rank * (GATED ? SHAPE_N : BLOCK_N / 2);
     tma_load<true>(memory.weights[stage] + rank * BLOCK_N / 2 * 128, map, k, row, matrix, full);
   } else {
-    UNROLL for (int half = 0; half < HALVES; half++)
-      tma_load<false>(memory.weights[stage] + half * TILE_COLUMNS * 128, map, k, half * SHAPE_N + tile.column, matrix, full);
+    constexpr int BOXES = GATED || PAIR == SHARE_WEIGHTS ? 2 : 1;
+    UNROLL for (int box = 0; box < BOXES; box++) {
+      const int row = tile.column + box * (GATED ? SHAPE_N : BLOCK_N / 2);
+      tma_load<false>(memory.weights[stage] + box * BLOCK_N / 2 * 128, map, k, row, matrix, full);
+    }
   }
   if constexpr (!GATHER) {
     const int own = PAIR == SHARE_INPUT ? rank * BLOCK_M / 2 : 0, row = tile.segment.first_row + tile.token + own;
@@ -60,8 +63,9 @@ DEVICE void load_tiles(const Problem& problem, Shared& memory) {
       scales.copy(memory, at.stage, k_tile);
       if constexpr (COPIES) barrier_arrive_after_copies(memory.full[at.stage]);
     }
+    if (thread < 32) problem.foresee(tile.segment, tile.token, tile.tokens);
   });
-  if constexpr (COPIES) asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 DEVICE void hand_back(Shared& memory, int stage) {
@@ -72,9 +76,9 @@ DEVICE void hand_back(Shared& memory, int stage) {
 }
 
 // Multiplies the first ACTIVE waves of a tile; the others have no tokens.
-template <int ACTIVE>
+template <int ACTIVE, int QUARTERS = 4>
 DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
-  constexpr int STEPS = 4 / SCALES_PER_STAGE;
+  constexpr int STEPS = 4 / SCALES_PER_STAGE, USED = SUMS * QUARTERS / 4;
   int previous = -1;
   _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
     const u32 input = shared_address(memory.input[at.stage]), weights = shared_address(memory.weights[at.stage]);
@@ -92,22 +96,22 @@ DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at
       UNROLL for (int wave = 0; wave < ACTIVE; wave++)
         UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
           const bool last = wave == ACTIVE - 1 && part == SCALES_PER_STAGE - 1;
-          float partial[SUMS];
-          pin(partial);
+          float partial[SUMS] = {};
+          pin<USED>(partial);
           wgmma_begin();
-          UNROLL for (int i = 0; i < STEPS; i++) wgmma(partial, slab(wave) + 2 * (part * STEPS + i), q + 2 * (part * STEPS + i), i);
+          UNROLL for (int i = 0; i < STEPS; i++) wgmma<QUARTERS>(partial, slab(wave) + 2 * (part * STEPS + i), q + 2 * (part * STEPS + i), i);
           wgmma_commit();
           const Scaling scaling(memory.scales[at.stage][part], tile, wave);
           wgmma_wait<0>();
-          pin(partial);
+          pin<USED>(partial);
           if (last && !SWAP) hand_back(memory, at.stage);
-          scaling.add(sums[wave], partial);
+          scaling.add<USED>(sums[wave], partial);
           if (last && SWAP) hand_back(memory, at.stage);
         }
     } else {
       wgmma_begin();
       UNROLL for (int i = 0; i < 4; i++)
-        UNROLL for (int wave = 0; wave < ACTIVE; wave++) wgmma(sums[wave], slab(wave) + 2 * i, q + 2 * i, 1);
+        UNROLL for (int wave = 0; wave < ACTIVE; wave++) wgmma<QUARTERS>(sums[wave], slab(wave) + 2 * i, q + 2 * i, 1);
       wgmma_commit();
       wgmma_wait<1>();
       if (previous >= 0) hand_back(memory, previous);
@@ -116,7 +120,7 @@ DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at
   }
   if constexpr (ACTIVE > 0 && !BLOCK_SCALED) {
     wgmma_wait<0>();
-    UNROLL for (int wave = 0; wave < ACTIVE; wave++) pin(sums[wave]);
+    UNROLL for (int wave = 0; wave < ACTIVE; wave++) pin<USED>(sums[wave]);
     hand_back(memory, previous);
   }
 }
@@ -147,14 +151,19 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
   Cursor at;
   for_each_tile(problem, [&](const Tile& tile) {
     float sums[WAVES][SUMS] = {};
+    problem.expect_columns(tile.segment, tile.column + threadIdx.x);
     // The shuffle tells the compiler that the warp branches as one, without which it would serialise the products.
     const int tokens = __shfl_sync(~0u, tile.tokens, 0), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
-    if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply<WAVES>(tile, memory, warpgroup, at, sums);
+    const int quarters = NARROWS ? (4 * tokens + Q_ROWS - 1) / Q_ROWS : 4;
+    if (quarters == 1) multiply<WAVES, NARROWS ? 1 : 4>(tile, memory, warpgroup, at, sums);
+    else if (quarters == 2) multiply<WAVES, NARROWS ? 2 : 4>(tile, memory, warpgroup, at, sums);
+    else if (quarters == 3) multiply<WAVES, NARROWS ? 3 : 4>(tile, memory, warpgroup, at, sums);
+    else if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply<WAVES>(tile, memory, warpgroup, at, sums);
     else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
     else multiply<0>(tile, memory, warpgroup, at, sums);
     if (SPLIT_K == 1 || gather_sums(memory, sums)) store_tile(problem, tile, sums);
   });
-#if ASYNC_STORE
+#if STAGED_COLUMNS
   await_staged_rows();
 #endif
 }

@@ -67,8 +67,16 @@ DEVICE u64 matrix_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1u
 
 // sums (+)= 64 P rows times Q_ROWS Q rows, over 32 bytes of K. The host spells out the instruction and its operands,
 // whose number follows the tile.
+template <int QUARTERS>
 DEVICE void wgmma(float (&sums)[SUMS], u64 p, u64 q, u32 add) {
-  asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %2, 0;\n " WGMMA_INSTRUCTION ";\n}" : "+l"(p), "+l"(q), "+r"(add), WGMMA_SUMS);
+#define WGMMA(TEXT, ...) \
+  asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %2, 0;\n " TEXT ";\n}" : "+l"(p), "+l"(q), "+r"(add), __VA_ARGS__)
+#if SWAP && BLOCK_M % 32 == 0
+  if constexpr (QUARTERS == 1) WGMMA(WGMMA_INSTRUCTION_1, WGMMA_SUMS_1);
+  if constexpr (QUARTERS == 2) WGMMA(WGMMA_INSTRUCTION_2, WGMMA_SUMS_2);
+  if constexpr (QUARTERS == 3) WGMMA(WGMMA_INSTRUCTION_3, WGMMA_SUMS_3);
+#endif
+  if constexpr (QUARTERS == 4) WGMMA(WGMMA_INSTRUCTION, WGMMA_SUMS);
 }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -80,6 +88,7 @@ DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving uses of these registers across a product in flight.
+template <int COUNT = SUMS>
 DEVICE void pin(float (&sums)[SUMS]) {
-  UNROLL for (int i = 0; i < SUMS; i++) asm volatile("" : "+f"(sums[i])::"memory");
+  UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }

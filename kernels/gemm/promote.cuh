@@ -14,8 +14,9 @@ struct RowScaling {
     }
   }
 
+  template <int COUNT = SUMS>
   DEVICE void add(float (&sums)[SUMS], const float (&partial)[SUMS]) const {
-    UNROLL for (int i = 0; i < SUMS; i++) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
       const int column = i / 8 * 16 % TILE_COLUMNS, block = column / SCALE_WIDTH;
       const auto& own = factors[i / 2 % 2][i / 8 * 16 / TILE_COLUMNS];
       const bool next = TILES_STRADDLE && offset + column % SCALE_WIDTH >= SCALE_WIDTH;
@@ -35,8 +36,9 @@ struct ColumnScaling {
     weight = scales.weight[row / TILE_COLUMNS][(tile.column % SCALE_WIDTH + row % TILE_COLUMNS) / SCALE_WIDTH];
   }
 
+  template <int COUNT = SUMS>
   DEVICE void add(float (&sums)[SUMS], const float (&partial)[SUMS]) const {
-    UNROLL for (int j = 0; j < SUMS / 4; j++) {
+    UNROLL for (int j = 0; j < COUNT / 4; j++) {
       const float2 token = tokens[4 * j];
       UNROLL for (int e = 0; e < 4; e++) sums[4 * j + e] += partial[4 * j + e] * (weight * (e % 2 ? token.y : token.x));
     }

@@ -23,8 +23,14 @@ struct Product {
   // The whole block calls this once, after earlier kernels have ended and before it asks for a tile.
   DEVICE void survey() const {}
 
+  // A loading warp may call this ahead of a tile's epilogue, to bring what that reads into L1.
+  DEVICE void foresee(const Segment&, int first_token, int tokens) const {}
+
   DEVICE int row_tiles() const { return cdiv(rows, CLUSTER_M); }
   DEVICE Segment segment(int row_tile) const { return {0, 0, rows, 0}; }
+  // Whether the last row tile is a segment of its own with at most BLOCK_M tokens. A pair that shares weights would have
+  // an idle block there, so each of the two takes a column tile instead.
+  DEVICE bool has_thin_tail() const { return false; }
   DEVICE int input_row(const Segment& segment, int token) const { return segment.first_row + token; }
   DEVICE int output_row(const Segment& segment, int token) const { return segment.first_row + token; }
 
@@ -37,6 +43,9 @@ struct Product {
   DEVICE float token_factor(const Segment&, int token) const { return 1.f; }
   DEVICE float weight_factor(const Segment&, int weight_row) const { return 1.f; }
   DEVICE float bias(const Segment&, int weight_row) const { return -0.f; }
+
+  // Called as a tile starts, for the column that is this thread's number into it, to prefetch what the epilogue reads.
+  DEVICE void expect_columns(const Segment&, int column) const {}
 };
 
 // One block's part of the work.
@@ -45,6 +54,7 @@ struct Tile {
   int token, tokens;  // Its first token in the segment, and how many it has; 0 or less for an idle half of a pair.
   int column;
   int k_begin, k_end;  // In stages.
+  bool apart;          // Whether the blocks of a pair have different weights after all.
 };
 
 constexpr int COLUMN_TILES = cdiv(SHAPE_N, CLUSTER_COLUMNS);
@@ -59,9 +69,22 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
   const u32 band_start = own / band_tiles * problem.group_m, within = own % band_tiles;
   const u32 height = min((u32)problem.group_m, cdiv(tile.segment.rows, CLUSTER_M) - band_start);
   const int rank = cluster_rank(), part = SPLIT_K > 1 ? rank : 0;
-  tile.token = (band_start + within % height) * CLUSTER_M + (PAIR == SHARE_WEIGHTS ? rank * BLOCK_M : 0);
-  tile.tokens = min(tile.segment.rows - tile.token, BLOCK_M);
+  tile.token = (band_start + within % height) * CLUSTER_M;
+  tile.tokens = min(tile.segment.rows - tile.token, CLUSTER_M);
+  if constexpr (PAIR == SHARE_WEIGHTS) {
+    // A pair is as slow as its fuller half, so the two share the tokens evenly.
+    constexpr int STEP = SWAP ? 8 : 64;
+    const int half = cdiv(tile.tokens, 2 * STEP) * STEP;
+    tile.token += rank * half;
+    tile.tokens = min(tile.tokens - rank * half, half);
+  }
   tile.column = within / height * CLUSTER_COLUMNS + (PAIR == SHARE_INPUT ? rank * TILE_COLUMNS : 0);
+  tile.apart = PAIR == SHARE_WEIGHTS && problem.has_thin_tail() && index / COLUMN_TILES == problem.row_tiles() - 1;
+  if (tile.apart) {
+    tile.column = (2 * own + rank) * TILE_COLUMNS;
+    tile.token = 0;
+    tile.tokens = tile.column < SHAPE_N ? tile.segment.rows : 0;
+  }
   tile.k_begin = part * K_TILES / SPLIT_K;
   tile.k_end = (part + 1) * K_TILES / SPLIT_K;
   return tile;
@@ -70,6 +93,6 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
 // Blocks stay and take tile after tile. With a split along K, the grid has a cluster for every tile.
 template <class Problem, class Work>
 DEVICE void for_each_tile(const Problem& problem, Work work) {
-  const int count = problem.row_tiles() * COLUMN_TILES;
+  const int count = problem.row_tiles() * COLUMN_TILES - (PAIR == SHARE_WEIGHTS && problem.has_thin_tail() ? COLUMN_TILES / 2 : 0);
   for (int index = blockIdx.x / CLUSTER; index < count; index += gridDim.x / CLUSTER) work(tile_at(problem, index));
 }

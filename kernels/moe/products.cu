@@ -12,6 +12,11 @@
 
 constexpr bool ROW_SCALED = INPUT == FP8 && !BLOCK_SCALED;
 
+// Brings a sector into L1 without waiting for it.
+DEVICE void touch(const void* word) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&block_memory().sink)), "l"(word));
+}
+
 struct Experts : Product {
   const int4* tiles;
   const u32* slots;
@@ -24,6 +29,14 @@ struct Experts : Product {
   }
   DEVICE int input_row(const Segment& at, int token) const { return GATED ? slots[at.first_row + token] / TOP_K : at.first_row + token; }
   DEVICE int output_row(const Segment& at, int token) const { return GATED ? at.first_row + token : slots[at.first_row + token]; }
+
+  // A short product cannot hide these loads in its epilogue. A lane touches a sector of each list.
+  DEVICE void foresee(const Segment& at, int first_token, int tokens) const {
+    const int token = threadIdx.x % 32 * 8, row = at.first_row + first_token + min(token, tokens - 1);
+    if (GATED || tokens <= 0 || token >= tokens + 8) return;
+    touch(slots + row), touch(router + row);
+    if constexpr (ROW_SCALED) touch(input_scales + row);
+  }
 
   DEVICE float token_factor(const Segment& at, int token) const {
     return (GATED ? 1.f : router[at.first_row + token]) * (ROW_SCALED ? input_scales[input_row(at, token)] : 1.f);

@@ -62,7 +62,7 @@ impl Gemm {
             ("SPLIT_K", tile.cluster.split_k()),
             ("CLUSTER_BLOCKS", tile.cluster.blocks()),
             ("BLOCKS_PER_SM", tile.blocks_per_sm),
-            ("ASYNC_STORE", tile.async_store.into()),
+            ("STAGED_COLUMNS", block.staged_columns),
             ("WARPGROUPS", block.warpgroups),
             ("STAGES", block.stages),
             ("SHARED_BYTES", block.shared_bytes),
@@ -99,10 +99,13 @@ fn with_wgmma(build: Build, input: Dtype, width: u32) -> Build {
         Dtype::F16 => (16, "f16", ", 0, 0"),
         _ => (16, "bf16", ", 0, 0"),
     };
-    let each = |spell: fn(u32) -> String| (0..width / 2).map(spell).collect::<Vec<_>>().join(", ");
-    let instruction = format!(
-        "\"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{kind}.{kind} {{{}}}, %0, %1, add, 1, 1{layouts}\"",
-        each(|sum| format!("%{}", sum + 3))
-    );
-    build.define("WGMMA_INSTRUCTION", instruction).define("WGMMA_SUMS", each(|sum| format!("\"+f\"(sums[{sum}])")))
+    let each = |width: u32, spell: fn(u32) -> String| (0..width / 2).map(spell).collect::<Vec<_>>().join(", ");
+    // The numbered ones take only so many quarters of that side.
+    (1..).zip(["_1", "_2", "_3", ""]).fold(build, |build, (quarters, suffix)| {
+        let width = width * quarters / 4;
+        let operands = format!("{{{}}}, %0, %1, add, 1, 1{layouts}", each(width, |sum| format!("%{}", sum + 3)));
+        let instruction = format!("\"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{kind}.{kind} {operands}\"");
+        let build = build.define(&format!("WGMMA_INSTRUCTION{suffix}"), instruction);
+        build.define(&format!("WGMMA_SUMS{suffix}"), each(width, |sum| format!("\"+f\"(sums[{sum}])")))
+    })
 }

@@ -63,6 +63,8 @@ pub struct NativeBlock {
     pub threads: u32,
     /// Stages of the pipeline: as many as fit.
     pub stages: u32,
+    /// The columns of a tile that leave through the copy engine.
+    pub staged_columns: u32,
     /// Dynamic shared memory.
     pub shared_bytes: u32,
 }
@@ -166,7 +168,21 @@ impl NativeGemm {
         if stages < 2 {
             return Err(Rejection::new("two stages need more shared memory than a block can have"));
         }
-        Ok(NativeBlock { warpgroups, threads, stages, shared_bytes: fixed_bytes + stages * stage_bytes })
+        // Without `async_store`, what the stages leave over still takes some of the columns.
+        let shared_bytes = fixed_bytes + stages * stage_bytes;
+        let spare_columns = (((room - shared_bytes) / p).saturating_sub(16) / 32 * 16).min(columns);
+        let (staged_columns, shared_bytes) = match tile.async_store {
+            true => (columns, shared_bytes),
+            false if hopper && self.stores_whole_rows(tile) && spare_columns >= 64 => {
+                (spare_columns, shared_bytes + p * (2 * spare_columns + 16))
+            }
+            false => (0, shared_bytes),
+        };
+        Ok(NativeBlock { warpgroups, threads, stages, staged_columns, shared_bytes })
+    }
+
+    fn stores_whole_rows(&self, tile: &NativeTile) -> bool {
+        !tile.swap && tile.cluster.split_k() == 1 && self.output_bits == 16 && self.n.is_multiple_of(8)
     }
 
     fn check(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<(), &'static str> {
@@ -190,8 +206,7 @@ impl NativeGemm {
             tile.cluster != Cluster::SharedInput || shares_input,
             "a pair shares only contiguous input, in halves of 8 rows",
         )?;
-        let storable = !tile.swap && split == 1 && self.output_bits == 16 && self.n.is_multiple_of(8);
-        rule(!tile.async_store || storable, "bulk stores take whole 16-bit rows of an unsplit tile")
+        rule(!tile.async_store || self.stores_whole_rows(tile), "bulk stores take whole 16-bit rows of an unsplit tile")
     }
 
     /// The blocks to launch.

@@ -23,7 +23,8 @@ pub struct NativeTile {
     pub cluster: Cluster,
     /// Blocks that share an SM. Each gets as many stages as fit in its part of the shared memory.
     pub blocks_per_sm: u32,
-    /// Whether finished rows leave through the copy engine while the next tile starts. It costs shared memory.
+    /// Whether to give up stages, if need be, so that all of a finished tile leaves through the copy engine while the
+    /// next one starts. Otherwise only as much does as the stages leave room for.
     pub async_store: bool,
     /// Row tiles that run side by side, so that they share weights in L2.
     pub group_m: u32,

@@ -49,17 +49,29 @@ pub(super) fn estimate(
     segments: Segments,
     gpu: &GpuLimits,
 ) -> Estimate {
+    // A second segment that fits in one block's tile comes last, and its blocks do little but stream weights.
+    let (segments, tail_blocks) = match segments {
+        Segments::Two(main @ 1.., tail @ 1..) if tail <= tile.block_m.min(64) => {
+            (Segments::One(main), f64::from(gemm.n.div_ceil(gemm.columns(tile)) * tile.cluster.split_k()))
+        }
+        segments => (segments, 0.0),
+    };
     let (row_tiles, rows, matrices) = extent(segments, tile.cluster_rows());
+    let matrices = matrices + tail_blocks.min(1.0);
     let (sms, cluster, split) =
         (f64::from(gpu.sm_count), f64::from(tile.cluster.blocks()), f64::from(tile.cluster.split_k()));
     let blocks = row_tiles.max(1.0) * f64::from(gemm.column_tiles(tile)) * cluster;
     // Large clusters leave a few SMs of each group idle.
     let usable_sms = if cluster > 2.0 { 0.93 * sms } else { sms };
     let per_sm = (blocks / usable_sms).ceil();
+    let tail_waves = ((blocks + tail_blocks) / usable_sms).ceil() - per_sm;
     let together = per_sm.min(tile.blocks_per_sm.into());
     let filled = (rows / (row_tiles * f64::from(tile.cluster_rows()))).min(1.0);
 
     let [p, q] = [tile.sides().0, tile.sides().1].map(f64::from);
+    // `NARROWS` in the kernel: on average, half of the last quarter is padding.
+    let narrows = tile.path == NativePath::Wgmma && tile.swap && q >= 64.0 && q % 32.0 == 0.0;
+    let q = if narrows { q * (filled + 0.125).clamp(0.25, 1.0) } else { q };
     let slabs = if tile.swap { p / 64.0 } else { (p * filled / 64.0).ceil().max(1.0) };
     let slowdown = match tile.path {
         NativePath::Wgmma => 1.0,
@@ -83,10 +95,10 @@ pub(super) fn estimate(
 
     let stored_bytes = f64::from(tile.block_m * gemm.columns(tile) * gemm.output_bits / 8) * filled;
     let epilogue = 300.0
-        + stored_bytes / if tile.async_store { 90.0 } else { 25.0 }
+        + stored_bytes / (25.0 + 65.0 * (f64::from(block.staged_columns) / f64::from(gemm.columns(tile))).powi(2))
         + if split > 1.0 { 700.0 + p * q / 8.0 } else { 0.0 };
     let tile_cycles = (f64::from(gemm.k_tiles()) / split).ceil() * stage + epilogue;
-    let compute_us = 1e6 * per_sm / together * tile_cycles / gpu.clock_hz;
+    let compute_us = 1e6 * (per_sm + 0.6 * tail_waves) / together * tile_cycles / gpu.clock_hz;
 
     let weight_rows = f64::from(gemm.n) * if gemm.gated { 2.0 } else { 1.0 };
     let bits = f64::from(gemm.k)
