@@ -9,7 +9,7 @@ use tiletune_tune::{BuildFacts, Effort, Evaluator, Outcome, Problem, Request, Ti
 
 use crate::protocol::{Comparison, Entrant, Launch, Measure, Reading};
 use crate::tensor::{Contents, MOST_TURNS};
-use crate::{Compiler, Error, Gpu, Kernel, Plan, Program};
+use crate::{Compiler, Error, Gpu, Kernel, Plan, Program, Work};
 
 /// Compiles, checks and times the configs of one kernel on one GPU.
 pub struct Bench<'a, K: Kernel> {
@@ -169,12 +169,14 @@ impl<'a, K: Kernel> Bench<'a, K> {
         }
         let (turns, rounds) = self.sampling(request.batch_size, request.effort);
         let rounds = if self.single_samples { 1 } else { rounds };
+        let (work, gpu) = (self.kernel.work(request.batch_size), self.gpu.limits());
+        let rests = Work { bytes: 0.0, ..work }.floor_us(gpu) > 0.5 * work.floor_us(gpu);
         // A lone cold launch reads a few microseconds slow, so the bar has that much slack.
         let drop_above_us = request.bar_us.filter(|_| request.effort == Effort::Screen).map(|bar| 1.5 * bar + 15.0);
         let entrants = runners.iter().map(Runner::entrant).collect();
 
         let start = Instant::now();
-        let readings = self.gpu.measure(Measure { entrants, turns, rounds, drop_above_us })?;
+        let readings = self.gpu.measure(Measure { entrants, turns, rounds, rests, drop_above_us })?;
         self.spent.measuring += start.elapsed();
         match readings {
             Ok(readings) => {

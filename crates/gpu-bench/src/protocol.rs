@@ -65,6 +65,8 @@ pub struct Measure {
     pub entrants: Vec<Entrant>,
     pub turns: u32,
     pub rounds: u32,
+    /// Whether the work is heavy enough on the tensor cores to need rests.
+    pub rests: bool,
     /// An entrant whose checked launch takes longer than this gets no more.
     pub drop_above_us: Option<f64>,
 }

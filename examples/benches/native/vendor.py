@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ Call = Callable[[int], object]
 torch.set_default_device("cuda")
 L2_BYTES = torch.cuda.get_device_properties(0).L2_cache_size
 WARM_UP_BELOW_US = 300
+RESTS_ABOVE_MS = 0.15
 evicting = torch.zeros(2 * L2_BYTES // 4)
 
 
@@ -79,7 +81,10 @@ def timer(call: Call, turns: int, warm_up: bool) -> Callable[[], float]:
     def sample() -> float:
         graph.replay()
         torch.cuda.synchronize()
-        return float(1e3 * start.elapsed_time(end) / turns)
+        milliseconds = float(start.elapsed_time(end))
+        if milliseconds > RESTS_ABOVE_MS:
+            time.sleep(milliseconds / 1e3)
+        return 1e3 * milliseconds / turns
 
     return sample
 

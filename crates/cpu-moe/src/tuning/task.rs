@@ -54,6 +54,9 @@ pub struct Rates {
 }
 
 impl Task {
+    /// Tells builds of the layer apart, by their source and compiler.
+    pub const BUILD: &str = env!("BUILD_DIGEST");
+
     /// A task on all the threads that this process may use, and on any path.
     pub fn new(shape: Shape, quant: Quant) -> Self {
         Self {

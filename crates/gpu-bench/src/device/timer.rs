@@ -1,5 +1,7 @@
 //! The sampling loop: check each entrant once, then time the survivors in turn.
 
+use std::time::Duration;
+
 use tiletune_tune::Timing;
 
 use super::driver::{Device, Failure, Graph};
@@ -12,10 +14,14 @@ use crate::protocol::{Entrant, Measure, Reading};
 /// a server's earlier layers would have.
 const WARM_UP_BELOW_US: f64 = 300.0;
 
-/// Under sustained load the clock hunts for its power limit. While readings spread by more than this, rounds are added,
-/// up to so many times as many.
+/// Back to back, large products reach the power limit within milliseconds, and the clock then swings by a tenth and more.
+/// So the GPU rests after such a sample for as long as it took. After a short one, the host's own delay is rest enough.
+const RESTS_ABOVE_US: f64 = 150.0;
+const LONGEST_REST: Duration = Duration::from_millis(20);
+
+/// While readings spread by more than this, rounds are added, up to so many times as many.
 const STEADY_SPREAD: f64 = 0.01;
-const MOST_ROUNDS_FACTOR: u32 = 4;
+const MOST_ROUNDS_FACTOR: u32 = 3;
 
 pub fn measure(
     device: &Device,
@@ -25,7 +31,7 @@ pub fn measure(
     measure: &Measure,
 ) -> Result<Vec<Reading>, Failure> {
     kernels.load(measure.entrants.iter().flat_map(|entrant| &entrant.launches))?;
-    let timer = Timer { device, memory, references, kernels };
+    let timer = Timer { device, memory, references, kernels, rests: measure.rests };
     let mut readings = Vec::new();
     let mut running = Vec::new();
     for (index, entrant) in measure.entrants.iter().enumerate() {
@@ -52,7 +58,7 @@ pub fn measure(
         random.shuffle(&mut running);
         for (index, graph) in &running {
             if let Reading::Timed { samples_us, .. } = &mut readings[*index] {
-                samples_us.push(device.time(graph)? / f64::from(measure.turns));
+                samples_us.push(timer.time(graph)? / f64::from(measure.turns));
             }
         }
     }
@@ -72,9 +78,18 @@ struct Timer<'a> {
     memory: &'a Memory,
     references: &'a References,
     kernels: &'a Kernels,
+    rests: bool,
 }
 
 impl Timer<'_> {
+    fn time(&self, graph: &Graph) -> Result<f64, Failure> {
+        let time_us = self.device.time(graph)?;
+        if self.rests && time_us > RESTS_ABOVE_US {
+            std::thread::sleep(Duration::from_secs_f64(1e-6 * time_us).min(LONGEST_REST));
+        }
+        Ok(time_us)
+    }
+
     fn graph(&self, entrant: &Entrant, turns: u32, warm_up: bool) -> Result<Graph, Failure> {
         let enqueue = |turns| self.kernels.enqueue(self.device, self.memory, &entrant.launches, turns);
         self.device.timed_graph(|| enqueue(turns..turns + u32::from(warm_up)), || enqueue(0..turns))
@@ -85,7 +100,7 @@ impl Timer<'_> {
         for (name, len) in &entrant.written {
             self.memory.reset(self.device, name, *len)?;
         }
-        let first_us = self.device.time(&self.graph(entrant, 1, false)?)?;
+        let first_us = self.time(&self.graph(entrant, 1, false)?)?;
         let mut error = 0.0_f64;
         for check in &entrant.checks {
             match self.references.compare(self.device, self.memory, check)? {

@@ -11,11 +11,11 @@ use crate::planner::Planned;
 use crate::store::Sheet;
 use crate::{Entry, Error, Event, TaskReport};
 
-const BUDGET: usize = 32;
+const BUDGET: usize = 48;
 
 fn fingerprint(sheet: &Sheet, task: &Task) -> Fingerprint {
     contest::fingerprint(sheet, &sheet.planned.device)
-        .with("kernel", env!("CARGO_PKG_VERSION"))
+        .with("kernel", Task::BUILD)
         .with("workload", format!("the whole layer; path {}", task.path.map_or("free".into(), |path| path.to_string())))
         .with("sampling", format!("{:?}", (task.max_len, task.layer_num, task.warm_up_iter, task.test_iter)))
 }
