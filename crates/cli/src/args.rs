@@ -133,15 +133,12 @@ pub struct SearchFlags {
     /// Replace entries measured for another model or dtype that has the same file name
     #[arg(long)]
     force: bool,
-    /// How long one candidate may keep the GPU at one batch size
-    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "30")]
-    trial_timeout: Duration,
 }
 
 impl SearchFlags {
     pub fn apply(self, mut job: Job) -> Job {
         let search = &mut job.search;
-        (search.budget, search.time_limit, search.trial_timeout) = (self.budget, self.time_limit, self.trial_timeout);
+        (search.budget, search.time_limit) = (self.budget, self.time_limit);
         (search.exhaustive, search.record, search.fresh) = (self.exhaustive, self.record, self.fresh);
         job.force = self.force;
         job
@@ -171,7 +168,7 @@ pub fn shape(text: &str) -> Result<[u32; 2], String> {
     sizes.ok_or_else(|| "a shape is the output width by the input width, such as 4608x7168".into())
 }
 
-fn seconds(text: &str) -> Result<Duration, String> {
+pub fn seconds(text: &str) -> Result<Duration, String> {
     const YEAR: f64 = 365.0 * 86400.0;
     let seconds = text.trim_end_matches('s').parse().ok().filter(|&seconds: &f64| seconds > 0.0 && seconds < YEAR);
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "it takes a number of seconds above 0".into())

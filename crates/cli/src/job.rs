@@ -1,11 +1,12 @@
 //! The flags that describe a job. Each original script's flags are here, as it spells them.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use tiletune::{CpuPath, CpuQuant, Engine, Error, Family, GpuPath, Job, Precision, Shard};
 
-use crate::args::shape;
+use crate::args::{seconds, shape};
 
 #[derive(Args)]
 pub struct Flags {
@@ -201,6 +202,9 @@ struct Machine {
     /// Compiles that run at once [default: one for each core]
     #[arg(long, value_name = "N")]
     jobs: Option<usize>,
+    /// How long one candidate may keep the GPU at one batch size
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "30")]
+    trial_timeout: Duration,
 }
 
 #[derive(Args)]
@@ -286,6 +290,7 @@ impl Machine {
         (job.engine_path, job.python, job.device_name) = (self.engine_path, self.python, self.device_name);
         (job.triton_version, job.cached_triton, job.compile_jobs) =
             (self.triton_version, self.cached_triton, self.jobs);
+        job.search.trial_timeout = self.trial_timeout;
         if let Some(folder) = self.cache_dir {
             job.cache_dir = folder;
         }
