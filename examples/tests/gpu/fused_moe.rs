@@ -228,7 +228,8 @@ fn fp8_is_right_with_a_scale_for_each_block() -> Result<()> {
 fn a_launch_that_cannot_be_right_is_refused() -> Result<()> {
     let rig = Rig::new(Layer::new(70, 6, 200, 72), 0)?;
     let good = rig.operands(1, 256, Routing::Logits(256, Dtype::F32), 256);
-    let spoilers: [(fn(&mut Operands), &str); 5] = [
+    type Spoil = fn(&mut Operands);
+    let spoilers: [(Spoil, &str); 5] = [
         (|operands| operands.workspace += 8, "workspace"),
         (|operands| operands.experts.scales = Some([256; 2]), "scales"),
         (|operands| operands.experts.first = 1, "run past"),
