@@ -75,6 +75,17 @@ pub enum Command {
     )]
     Lookup(Lookup),
 
+    /// Find files that the engine would not look for or not load, and entries that would give wrong results
+    #[command(after_help = "Example:\n  tiletune check tuned --engine sglang")]
+    Check {
+        /// Config files, or folders of them
+        #[arg(required = true, value_name = "PATH")]
+        paths: Vec<PathBuf>,
+        /// Whose loader to hold them to: vllm, sglang, vllm-omni or native
+        #[arg(long)]
+        engine: tiletune::Engine,
+    },
+
     /// Join the save folders of several runs or shards
     #[command(after_help = "Example:\n  tiletune merge shard-0 shard-1 --save-dir tuned")]
     Merge {

@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use tiletune::{ConfigFile, Event, Job, Report, Section};
+use tiletune::{Checked, ConfigFile, Event, Job, Level, Report, Section};
 
 use args::{Cli, Command, Lookup};
 use progress::{Progress, say};
@@ -76,6 +76,14 @@ fn run(Cli { command, json }: Cli) -> anyhow::Result<Output> {
             report(&tiletune::compile, job)
         }
         Command::Lookup(lookup) => look_up(&lookup).map(plain),
+        Command::Check { paths, engine } => {
+            let files = tiletune::check(&paths, engine)?;
+            let is_bad = |file: &&Checked| file.problems.iter().any(|problem| problem.level == Level::Error);
+            let bad = files.iter().filter(is_bad).count();
+            let failures = (bad > 0).then(|| format!("{} of {} had errors", bad, text::count(files.len(), "file")));
+            let text = if json { json::render(&serde_json::json!({"files": files})) } else { text::checked(&files) };
+            Ok(Output { text, failures: failures.into_iter().collect() })
+        }
         Command::Merge { folders, save_dir } => {
             let merged = tiletune::merge(&folders, &save_dir)?;
             let text = if json { json::render(&serde_json::json!({"files": merged})) } else { text::merged(&merged) };

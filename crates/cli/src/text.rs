@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tiletune::{Entry, Family, Job, Measurement, Merged, Plan, Replay, Report, TaskReport};
+use tiletune::{Checked, Entry, Family, Job, Level, Measurement, Merged, Plan, Replay, Report, TaskReport};
 
 /// Rows under a header. All columns but the last `text` are set to the right.
 fn table(header: &[&str], rows: Vec<Vec<String>>, text: usize) -> String {
@@ -203,6 +203,16 @@ pub fn report(report: &Report, job: &Job) -> String {
         }
     }
     parts.join("\n")
+}
+
+pub fn checked(files: &[Checked]) -> String {
+    let lines = files.iter().flat_map(|file| {
+        file.problems.iter().map(|problem| {
+            let level = if problem.level == Level::Error { "error" } else { "warning" };
+            format!("{}: {level}: {}\n", file.path.display(), problem.message)
+        })
+    });
+    lines.chain([format!("checked {}\n", count(files.len(), "file"))]).collect()
 }
 
 pub fn merged(files: &[Merged]) -> String {

@@ -27,6 +27,8 @@
 //! ```
 
 #[cfg(feature = "tuner")]
+mod check;
+#[cfg(feature = "tuner")]
 mod custom;
 #[cfg(feature = "tuner")]
 mod error;
@@ -57,6 +59,8 @@ mod run;
 #[cfg(feature = "tuner")]
 mod store;
 
+#[cfg(feature = "tuner")]
+pub use check::{Checked, Level, Problem, check};
 #[cfg(feature = "tuner")]
 pub use custom::Custom;
 #[cfg(feature = "tuner")]

@@ -13,7 +13,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use plot::{BUDGETS, Panel};
-use recorded::{NAMES, distorted, landscape, median, replays, rows, space, without_cost_model};
+use recorded::{NAMES, distorted, landscape, replays, rows, space, without_cost_model};
 use tiletune_space::Rejection;
 use tiletune_tune::{Replay, Settings};
 
@@ -64,4 +64,11 @@ fn random_search(name: &'static str, budget: usize) -> Vec<Replay> {
         landscape.replay(&part, &settings).unwrap()
     };
     SEEDS.map(replay).collect()
+}
+
+/// The median of a figure over replays; the higher one of an even number.
+fn median(replays: &[Replay], figure: impl Fn(&Replay) -> f64) -> f64 {
+    let mut figures: Vec<f64> = replays.iter().map(figure).collect();
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
 }

@@ -1,30 +1,11 @@
-//! How close the search comes to the best config, on times measured on an H100.
+//! How the search and the cost model fare on times measured on an H100. The facade's tests hold the search to its
+//! targets, through the families' own spaces.
 
 use std::collections::HashSet;
 
 use tiletune_tune::{Outcome, Problem, Settings, from_fn, search};
 
-use crate::recorded::{NAMES, distorted, landscape, median, replays, rows, space, wide_space, without_cost_model};
-
-#[test]
-fn the_median_run_of_64_configs_is_within_one_and_a_half_percent() {
-    for name in NAMES {
-        let runs = replays(name, 64, 0..20, |_| space(name));
-        let (mean, worst) = (median(&runs, |run| run.mean_regret), median(&runs, |run| run.worst_regret));
-        assert!(mean <= 1.015 && worst <= 1.06, "{name}: {mean} on average, {worst} at worst");
-        assert!(runs.iter().all(|run| run.evaluated <= 64 && run.failed.is_empty()));
-    }
-}
-
-#[test]
-fn nine_in_ten_runs_of_128_configs_are_within_one_percent() {
-    for name in NAMES {
-        let runs = replays(name, 128, 0..20, |_| space(name));
-        let within = runs.iter().filter(|run| run.mean_regret <= 1.01).count();
-        assert!(within >= 18, "{name}: {within} of 20");
-        assert!(runs.iter().all(|run| run.evaluated <= 128 && run.failed.is_empty()));
-    }
-}
+use crate::recorded::{NAMES, distorted, landscape, replays, rows, space, wide_space, without_cost_model};
 
 #[test]
 fn a_poor_cost_model_or_none_costs_little() {

@@ -64,13 +64,6 @@ pub fn replays(name: &str, budget: usize, seeds: Range<u64>, space: impl Fn(u64)
     seeds.map(replay).collect()
 }
 
-/// The median of a figure over replays; the higher one of an even number.
-pub fn median(replays: &[Replay], figure: impl Fn(&Replay) -> f64) -> f64 {
-    let mut figures: Vec<f64> = replays.iter().map(figure).collect();
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
-}
-
 /// The products that the kernel of a landscape launches at batch size `m`.
 fn launches(family: &str, sizes: &[u32], m: u32) -> [Option<Gemm>; 2] {
     let only = |gemm| [Some(gemm), None];

@@ -1,0 +1,136 @@
+//! Whether an engine would find a config file, load it, and make sense of it. It needs no GPU and no engine.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::Value;
+use tiletune_tunecfg::STANDARD_BATCH_SIZES;
+
+use crate::{ConfigFile, Engine, Entry, Error, FileName, Table};
+
+/// Below this many folders, a search for files is lost in a loop of links.
+const DEEPEST: usize = 16;
+
+/// One file's result in a [`check`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Checked {
+    /// The file.
+    pub path: PathBuf,
+    /// Empty if all is well.
+    pub problems: Vec<Problem>,
+}
+
+/// Something that is wrong with a file.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Problem {
+    /// How bad it is.
+    pub level: Level,
+    /// What it is, in one line.
+    pub message: String,
+}
+
+/// How bad a [`Problem`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Level {
+    /// The engine would not find the file, fail on it, or compute wrong results with it.
+    Error,
+    /// It works, but perhaps not as meant.
+    Warning,
+}
+
+/// Checks these files, and the JSON files in these folders, as `engine` would read them.
+pub fn check(paths: &[PathBuf], engine: Engine) -> Result<Vec<Checked>, Error> {
+    let mut files = Vec::new();
+    for path in paths {
+        list(path, 0, &mut files).map_err(|cause| Error::new(format!("cannot read {}: {cause}", path.display())))?;
+    }
+    Ok(files.into_iter().map(|path| Checked { problems: problems(&path, engine), path }).collect())
+}
+
+fn list(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
+    if !fs::metadata(path)?.is_dir() {
+        files.push(path.to_owned());
+    } else if depth < DEEPEST {
+        let mut entries = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+        entries.retain(|entry| entry.is_dir() || entry.extension().is_some_and(|extension| extension == "json"));
+        entries.sort();
+        entries.iter().try_for_each(|entry| list(entry, depth + 1, files))?;
+    }
+    Ok(())
+}
+
+fn problems(path: &Path, engine: Engine) -> Vec<Problem> {
+    let error = |message| Problem { level: Level::Error, message };
+    let warning = |message| Problem { level: Level::Warning, message };
+    let text = path.file_name().unwrap_or_default().to_string_lossy();
+    let (name, file) = (FileName::parse(engine, &text), ConfigFile::read(path));
+    // The engines keep other kernels' tables in the same folders.
+    let foreign = !text.contains('=') && file.is_err() && tiletune_tunecfg::json::read(path).is_ok();
+    if foreign || text.contains("backend=") || text.starts_with("N=") && !text.contains("dtype=fp8_w8a8,") {
+        return vec![warning("it is named for a kernel that tiletune does not know, and was not checked".into())];
+    }
+    let mut problems: Vec<_> = [name.as_ref().err(), file.as_ref().err()]
+        .into_iter()
+        .flatten()
+        .map(|fault| error(fault.to_string()))
+        .collect();
+    let Ok(file) = file else { return problems };
+    if engine != Engine::Native {
+        problems.extend(file.quirks().iter().map(|quirk| match quirk.kind.stops_loader() {
+            true => error(format!("{engine} cannot load it: {quirk}")),
+            false => error(format!("{engine} loads it, but cannot use the value as a size: {quirk}")),
+        }));
+    }
+    let Ok((name, _)) = name else { return problems };
+
+    let empty = file.tables().all(|(_, table)| table.is_empty());
+    if !empty && file.format() != name.format() {
+        problems.push(error(format!(
+            "its contents are in the {} format, and its name calls for the {} one",
+            file.format(),
+            name.format()
+        )));
+    }
+    if file.triton_version().is_some() && !name.takes_triton_version(engine) {
+        problems.push(error(format!("the key triton_version crashes this loader of {engine}")));
+    }
+    if empty {
+        problems.push(warning("it has no entries".into()));
+    }
+    for (section, table) in file.tables() {
+        let at = |message: String| section.map_or_else(|| message.clone(), |section| format!("{section}: {message}"));
+        let faults =
+            table.iter().filter_map(|(size, entry)| Some(format!("entry {size} {}", fault(&name, engine, entry)?)));
+        problems.extend(faults.map(at).map(error));
+        problems.extend(doubts(&name, table).map(at).map(warning));
+    }
+    problems
+}
+
+/// Why an entry would give wrong results. Only vLLM's MoE launcher cuts a K tile down to the scale block.
+fn fault(name: &FileName, engine: Engine, entry: &Entry) -> Option<String> {
+    let scale_k = match name {
+        FileName::W8a8 { block_shape, .. } => block_shape[1],
+        FileName::FusedMoe { block_shape, .. } if engine == Engine::Sglang => (*block_shape)?[1],
+        _ => return None,
+    };
+    let block_k = entry.get("BLOCK_SIZE_K").and_then(Value::as_u64).filter(|&size| size > scale_k.into())?;
+    Some(format!("has a K tile of {block_k} over a scale block of {scale_k}, which gives wrong results"))
+}
+
+fn doubts(name: &FileName, table: &Table) -> impl Iterator<Item = String> {
+    let by_tokens = matches!(name, FileName::W8a8 { .. } | FileName::FusedMoe { .. });
+    let is_far =
+        |&size: &u32| table.nearest(size).is_some_and(|(key, _)| key.max(size) > key.min(size).saturating_mul(2));
+    let far = STANDARD_BATCH_SIZES.iter().filter(|size| by_tokens && is_far(size)).count();
+    let sparse = (far > 0)
+        .then(|| format!("{far} standard batch sizes would take an entry for one over twice as large or small"));
+    let unsorted =
+        (!table.is_ascending()).then(|| "its batch sizes are not in order, so ties may go to the larger".to_owned());
+    sparse.into_iter().chain(unsorted)
+}
