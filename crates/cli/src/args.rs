@@ -115,7 +115,7 @@ pub enum Command {
 pub struct Lookup {
     /// A config file
     pub file: PathBuf,
-    /// In tokens; for LoRA, the chunk size
+    /// In tokens; for SGLang's LoRA, the chunk size
     #[arg(long, alias = "qlen", value_name = "M")]
     pub batch_size: u32,
     /// Which of a MoT file's shapes

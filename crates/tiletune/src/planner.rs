@@ -39,7 +39,7 @@ pub struct Task {
     pub file: PathBuf,
     /// The sizes and number types.
     pub shape: Map<String, Value>,
-    /// In tokens; for LoRA, chunk sizes.
+    /// In tokens; for SGLang's LoRA, chunk sizes.
     pub batch_sizes: Vec<u32>,
     /// The model's layers that have this shape.
     pub layers: Vec<String>,

@@ -82,7 +82,7 @@ impl TaskReport {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Measurement {
-    /// In tokens; for LoRA, the chunk size.
+    /// In tokens; for SGLang's LoRA, the chunk size.
     pub batch_size: u32,
     /// The entry.
     pub config: Entry,
