@@ -6,9 +6,12 @@ mod cases;
 mod moe;
 #[path = "../kernels/native.rs"]
 mod native;
+#[path = "../kernels/native_lora.rs"]
+mod native_lora;
 
 use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
 use native::{for_each_native_case, with_random_tiles};
+use native_lora::{for_each_lora_case, with_random_tables};
 use serde_json::Value;
 use tiletune_space::{GpuLimits, NativePath};
 
@@ -75,6 +78,30 @@ macro_rules! define_native {
     };
 }
 for_each_native_case!(define_native);
+
+/// Every standard batch size on `wgmma`, and one ragged size on `mma.sync`.
+fn lora_is_right(arguments: &str) {
+    for (path, tokens, sizes) in [(None, "", 14), (Some(NativePath::Mma), "--total-tokens 777", 1)] {
+        let (folder, arguments) = (tempfile::tempdir().unwrap(), format!("{arguments} {tokens}"));
+        let output = with_random_tables("bench", &arguments, &GpuLimits::h100(), path, folder.path()).output().unwrap();
+        let report = json(&output);
+        assert!(output.status.success(), "{}", report["failures"]);
+        let results = report["results"].as_array().unwrap();
+        assert_eq!(results.len(), sizes * report["tasks"].as_array().unwrap().len());
+        assert!(results.iter().all(|result| result["default_us"].is_number()));
+    }
+}
+
+macro_rules! define_lora {
+    ($name:ident, $arguments:expr) => {
+        #[test]
+        #[ignore = "needs an H100"]
+        fn $name() {
+            lora_is_right($arguments);
+        }
+    };
+}
+for_each_lora_case!(define_lora);
 moe::for_each_moe_case!(define_native);
 
 /// The report of tuning a spoilt copy of vLLM's W8A8 kernel, and whether a file was written.
