@@ -27,6 +27,7 @@ struct Mot : Product {
   DEVICE bool has_thin_tail() const { return text.count > 0 && text.count <= BLOCK_M; }
   DEVICE int input_row(const Segment& at, int token) const { return __ldg((at.group ? text.rows : vae.rows) + token); }
   DEVICE int output_row(const Segment& at, int token) const { return input_row(at, token); }
+  DEVICE int mapped_rows() const { return text.count + vae.count; }
   DEVICE const TensorMap* map_of(const Segment& at) const { return at.group ? text.map : vae.map; }
   DEVICE const u8* stack_of(const Segment& at) const { return at.group ? text.weights : vae.weights; }
   DEVICE int matrix_of(const Segment&) const { return 0; }
@@ -42,11 +43,11 @@ struct Mot : Product {
   }
 };
 
-GEMM_KERNEL mot(const __grid_constant__ TensorMap text_map, const __grid_constant__ TensorMap vae_map, const u8* a, const float* a_scales,
-                void* c, int scale_stride, int group_m,
+GEMM_KERNEL mot(const __grid_constant__ TensorMap text_map, const __grid_constant__ TensorMap vae_map,
+                const __grid_constant__ TensorMap a_map, const u8* a, const float* a_scales, void* c, int scale_stride, int group_m,
                 const u8* text_weights, const float* text_scales, const u16* text_bias, const long long* text_rows, int text_count,
                 const u8* vae_weights, const float* vae_scales, const u16* vae_bias, const long long* vae_rows, int vae_count) {
-  gemm(Mot{{nullptr, &vae_map, a, nullptr, nullptr, nullptr, 0, 0, c, 0, group_m},
+  gemm(Mot{{&a_map, &vae_map, a, nullptr, nullptr, nullptr, 0, 0, c, 0, group_m},
            {&vae_map, vae_weights, vae_scales, vae_bias, vae_rows, vae_count},
            {&text_map, text_weights, text_scales, text_bias, text_rows, text_count},
            a_scales,

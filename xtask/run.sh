@@ -11,7 +11,7 @@ case "$part" in
     "$here/gpu-library-tests" --ignored "$@"
     exec "$here/gpu-tests" --ignored --test-threads 4 "$@"
     ;;
-  native) exec "$here/bench-native" "$@" ;;
+  native) exec "$here/bench-native" --tables "$here/configs" --sglang-lora-tables "$here/sglang-lora" "$@" ;;
   speed) exec "$here/bench-speed" --landscapes "$here/landscapes" "$@" ;;
   cpu) exec "$here/bench-cpu-moe" "$@" ;;
   examples)

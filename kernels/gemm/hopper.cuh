@@ -25,13 +25,29 @@ struct Cursor {
   }
 };
 
+// The first input row of a tile whose rows TMA can load, or -1 if they must be gathered. Gathered rows often follow one
+// another after all. Each loading warp looks for itself.
+template <class Problem>
+DEVICE int first_of_run(const Problem& problem, const Tile& tile) {
+  if constexpr (!GATHER) return tile.segment.first_row + tile.token;
+  if (problem.mapped_rows() == 0 || tile.tokens < BLOCK_M) return -1;
+  const int first = problem.input_row(tile.segment, tile.token);
+  bool follows = first <= problem.mapped_rows() - BLOCK_M;
+  UNROLL for (int i = 0; i < cdiv(BLOCK_M, 32); i++) {
+    const int r = min(32 * i + (int)threadIdx.x % 32, BLOCK_M - 1);
+    follows &= problem.input_row(tile.segment, tile.token + r) == first + r;
+  }
+  return __all_sync(~0u, follows) ? first : -1;
+}
+
 // A tensor map's box is a whole operand of a stage, or half of one that is shared or gated.
 template <class Problem>
-DEVICE void start_tma(const Problem& problem, const Tile& tile, Shared& memory, int stage, int k_tile) {
+DEVICE void start_tma(const Problem& problem, const Tile& tile, int run, Shared& memory, int stage, int k_tile) {
   u64& full = memory.full[stage];
   const int k = k_tile * BLOCK_K, rank = cluster_rank(), matrix = problem.matrix_of(tile.segment);
   const TensorMap* map = problem.map_of(tile.segment);
-  barrier_expect(full, 128 * (BLOCK_N + (GATHER ? 0 : BLOCK_M)));
+  const bool loads_input = !GATHER || run >= 0;
+  barrier_expect(full, 128 * (BLOCK_N + (loads_input ? BLOCK_M : 0)));
   if (PAIR == SHARE_WEIGHTS && !tile.apart) {
     const int row = tile.column + rank * (GATED ? SHAPE_N : BLOCK_N / 2);
     tma_load<true>(memory.weights[stage] + rank * BLOCK_N / 2 * 128, map, k, row, matrix, full);
@@ -42,8 +58,8 @@ DEVICE void start_tma(const Problem& problem, const Tile& tile, Shared& memory, 
       tma_load<false>(memory.weights[stage] + box * BLOCK_N / 2 * 128, map, k, row, matrix, full);
     }
   }
-  if constexpr (!GATHER) {
-    const int own = PAIR == SHARE_INPUT ? rank * BLOCK_M / 2 : 0, row = tile.segment.first_row + tile.token + own;
+  if (loads_input) {
+    const int own = PAIR == SHARE_INPUT ? rank * BLOCK_M / 2 : 0, row = run + own;
     tma_load<PAIR == SHARE_INPUT>(memory.input[stage] + own * 128, problem.input_map, k, row, 0, full);
   }
 }
@@ -56,10 +72,11 @@ DEVICE void load_tiles(const Problem& problem, Shared& memory) {
   for_each_tile(problem, [&](const Tile& tile) {
     const ScaleCopier<LOAD_THREADS> scales(problem, tile, thread);
     const auto input = input_copier<LOAD_THREADS>(problem, tile, thread);
+    const int run = first_of_run(problem, tile);
     _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
       barrier_wait(memory.empty[at.stage], at.parity ^ 1);
-      if (thread == 0) start_tma(problem, tile, memory, at.stage, k_tile);
-      if constexpr (GATHER) input.copy(memory.input[at.stage], k_tile);
+      if (thread == 0) start_tma(problem, tile, run, memory, at.stage, k_tile);
+      if (GATHER && run < 0) input.copy(memory.input[at.stage], k_tile);
       scales.copy(memory, at.stage, k_tile);
       if constexpr (COPIES) barrier_arrive_after_copies(memory.full[at.stage]);
     }
@@ -96,7 +113,7 @@ DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at
       UNROLL for (int wave = 0; wave < ACTIVE; wave++)
         UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
           const bool last = wave == ACTIVE - 1 && part == SCALES_PER_STAGE - 1;
-          float partial[SUMS] = {};
+          float partial[SUMS];
           pin<USED>(partial);
           wgmma_begin();
           UNROLL for (int i = 0; i < STEPS; i++) wgmma<QUARTERS>(partial, slab(wave) + 2 * (part * STEPS + i), q + 2 * (part * STEPS + i), i);
@@ -183,7 +200,7 @@ DEVICE void gemm(const Problem& problem) {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   } else if (threadIdx.x == 32 * MATH_WARPS) {
     prefetch_map(problem.weight_map);
-    if constexpr (!GATHER) prefetch_map(problem.input_map);
+    if (!GATHER || problem.mapped_rows() > 0) prefetch_map(problem.input_map);
   }
   if constexpr (CLUSTER > 1) cluster_sync();
   else __syncthreads();

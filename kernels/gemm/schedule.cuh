@@ -33,6 +33,8 @@ struct Product {
   DEVICE bool has_thin_tail() const { return false; }
   DEVICE int input_row(const Segment& segment, int token) const { return segment.first_row + token; }
   DEVICE int output_row(const Segment& segment, int token) const { return segment.first_row + token; }
+  // For gathered input: the rows that `input_map` covers, if there is one.
+  DEVICE int mapped_rows() const { return 0; }
 
   // A segment's weights, as a matrix in a stack of them.
   DEVICE const TensorMap* map_of(const Segment&) const { return weight_map; }

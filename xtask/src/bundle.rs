@@ -24,6 +24,9 @@ const TARGETS: [&str; 12] = [
     "--test",
     "library",
 ];
+/// What the benchmarks read, and its place in the bundle.
+const DATA: [(&str, &str); 3] =
+    [("testdata/landscapes", "landscapes"), ("testdata/sglang-lora", "sglang-lora"), ("configs", "configs")];
 
 pub fn bundle(folder: Option<PathBuf>) -> anyhow::Result<()> {
     let folder = folder.unwrap_or_else(|| build::target().join("tiletune-bundle"));
@@ -43,15 +46,20 @@ pub fn bundle(folder: Option<PathBuf>) -> anyhow::Result<()> {
         ensure!(Command::new("strip").arg(&packed).status().context("cannot run strip")?.success(), "strip failed");
     }
     copy(&build::workspace().join("xtask/run.sh"), &folder.join("run"))?;
-    for landscape in fs::read_dir(build::workspace().join("testdata/landscapes"))? {
-        let landscape = landscape?;
-        copy(&landscape.path(), &folder.join("landscapes").join(landscape.file_name()))?;
+    for (from, to) in DATA {
+        copy(&build::workspace().join(from), &folder.join(to))?;
     }
     println!("{}", folder.display());
     Ok(())
 }
 
 fn copy(from: &Path, to: &Path) -> anyhow::Result<()> {
+    if from.is_dir() {
+        return fs::read_dir(from)?.try_for_each(|entry| {
+            let name = entry?.file_name();
+            if name == "journal" { Ok(()) } else { copy(&from.join(&name), &to.join(&name)) }
+        });
+    }
     let copied = fs::create_dir_all(to.parent().unwrap_or(to)).and_then(|()| fs::copy(from, to));
     copied.map(drop).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
 }

@@ -47,7 +47,7 @@ pub struct Side<P> {
     pub scales: Option<P>,
     /// `[N]`, of the output's type, if the layer has a bias.
     pub bias: Option<P>,
-    /// `[count]` 64-bit row numbers, in any order.
+    /// `[count]` 64-bit row numbers, in any order. No row is named twice, on either side.
     pub rows: P,
     /// It may be 0.
     pub count: u32,
@@ -98,11 +98,13 @@ impl Native {
     }
 
     /// The grid and the arguments.
-    pub(crate) fn launch<P: Copy>(&self, tile: &NativeTile, on: Operands<P>) -> ([u32; 3], [Value<P>; 17]) {
+    pub(crate) fn launch<P: Copy>(&self, tile: &NativeTile, on: Operands<P>) -> ([u32; 3], [Value<P>; 18]) {
         let Operands { text, vae, .. } = on;
         let values = [
             self.gemm.weight_map(tile, text.weights, 1),
             self.gemm.weight_map(tile, vae.weights, 1),
+            // The lists name distinct rows, so the input has at least this many.
+            self.gemm.input_map(tile, on.a, (text.count + vae.count).max(1)),
             Value::Pointer(on.a),
             Value::optional(on.a_scales),
             Value::Pointer(on.c),

@@ -64,12 +64,9 @@ impl<'a> Machine<'a> {
     /// The engine to tune a GPU family on. The inner error is why there is none.
     pub fn engine(&self, family: Family) -> Result<Result<Engine, Error>, Error> {
         let choices = family.engines().iter().map(|engine| engine.as_str()).collect::<Vec<_>>().join(" or ");
-        let has_native = family.engines().contains(&Engine::Native);
-        let no_native = format!("tiletune has no native kernel for {family} yet");
         let installed = || family.engines().iter().copied().filter(|&engine| self.package(engine).is_ok());
         Ok(match self.job.engine {
             Some(engine) if family.engines().contains(&engine) => Ok(engine),
-            Some(Engine::Native) => Err(Error::new(format!("{no_native}; use --engine {choices}"))),
             Some(engine) => Err(Error::usage(format!("{engine} has no {family} kernel; use --engine {choices}"))),
             None => match installed().collect::<Vec<_>>()[..] {
                 [engine] => Ok(engine),
@@ -77,10 +74,7 @@ impl<'a> Machine<'a> {
                 [] if self.job.python != Job::default().python && self.python().is_err() => {
                     Err(self.python().unwrap_err())
                 }
-                [] if has_native => Ok(Engine::Native),
-                [] => Err(Error::new(format!(
-                    "{choices} is not installed (see --python, --engine-path), and {no_native}"
-                ))),
+                [] => Ok(Engine::Native),
                 _ => {
                     return Err(Error::usage(format!("several engines have {family}; choose with --engine {choices}")));
                 }

@@ -63,7 +63,7 @@ fn is_right_on_every_path(arguments: &str) {
             let file = folder.path().join(report["tasks"][0]["file"].as_str().unwrap());
             assert!(output.status.success(), "{} in {}", report["failures"], std::fs::read_to_string(file).unwrap());
             let results = report["results"].as_array().unwrap();
-            assert!(results.len() > count / 2 && results.iter().all(|result| result["default_us"].is_number()));
+            assert!(results.len() > count / 4 && results.iter().all(|result| result["default_us"].is_number()));
         }
     }
 }

@@ -18,6 +18,7 @@ macro_rules! for_each_native_case {
         $define!(native_mot, "mot --model BAGEL-7B-MoT --tp-size 4 --vae-chunk-size 3");
         $define!(native_mot_fp16, "mot --shape 777x1000 --dtype fp16 --vae-chunk-size 1");
         $define!(native_mot_fp8, "mot --shape 1160x1424 --dtype fp8_w8a8 --vae-chunk-size 5");
+        $define!(native_mot_thin_text, "mot --shape 1162x1000 --vae-chunk-size 512");
         $define!(native_mot_int8, "mot --shape 1160x1424 --dtype int8_w8a16 --vae-chunk-size 5");
     };
 }
@@ -50,7 +51,8 @@ pub fn with_random_tiles(
 ) -> Command {
     let mut random =
         fastrand::Rng::with_seed(arguments.bytes().map(u64::from).sum::<u64>() + u64::from(gpu.compute_capability.0));
-    let mut sizes: Vec<u32> = (0..count).map(|_| random.u32(0..11)).collect();
+    let mut sizes: Vec<u32> =
+        (0..count).map(|_| random.u32(0..if arguments.contains("chunk-size 512") { 5 } else { 11 })).collect();
     sizes.iter_mut().for_each(|size| *size = random.u32(1 << *size..2 << *size));
     let sizes: Vec<_> = sizes.iter().map(u32::to_string).collect();
     let tiletune = |verb| {
