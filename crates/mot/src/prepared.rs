@@ -48,7 +48,8 @@ impl Prepared {
     ///
     /// # Safety
     /// The context that prepared this is current and owns `stream`. Each address leads to device memory of the size
-    /// that [`Operands`] states, which stays valid until the kernel has run, and every listed row is in `a` and `c`.
+    /// that [`Operands`] states, which stays valid until the kernel has run, and every listed row is in `a` and `c`
+    /// and is listed only once.
     pub unsafe fn launch(&self, stream: Stream, operands: Operands<u64>) -> Result<(), Error> {
         let (shape, sides) = (self.native.shape(), [operands.text, operands.vae]);
         let rows = operands.text.count.saturating_add(operands.vae.count);
