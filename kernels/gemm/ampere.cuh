@@ -84,7 +84,8 @@ DEVICE void gemm(const Problem& problem) {
   Shared& memory = block_memory();
   await_earlier_kernels();
   problem.survey();
-  for_each_tile(problem, [&](const Tile& tile) {
+  for (Deal deal(problem); deal.goes_on(); deal.advance()) {
+    const Tile tile = tile_at(problem, deal.index);
     const auto input = input_copier<THREADS>(problem, tile, threadIdx.x);
     const auto weights = weight_copier<THREADS>(problem, tile, threadIdx.x);
     const ScaleCopier<THREADS> scales(problem, tile, threadIdx.x);
@@ -102,5 +103,5 @@ DEVICE void gemm(const Problem& problem) {
       if (k_tile >= 0 && (SWAP || first_p_row(0) < tile.tokens)) multiply_stage(memory, tile, k_tile % STAGES, sums);
     }
     store_tile(problem, tile, sums);
-  });
+  }
 }

@@ -6,31 +6,38 @@ template <int ROWS, int PITCH, int ROW_BYTES, int THREADS>
 struct RowCopier {
   static constexpr int CHUNKS = PITCH / 16, STEP = THREADS / CHUNKS, PASSES = cdiv(ROWS, STEP);
   const u8* source;
-  int row, chunk, source_rows[PASSES];
+  int row, chunk, rows, source_rows[PASSES];
 
-  // `source_row(r)` is negative for a row to leave out.
+  // `source_row(r)` is negative for a row to leave out, as it is from `rows` on.
   template <class Map>
-  DEVICE RowCopier(const u8* matrix, int thread, Map source_row) : row(thread / CHUNKS), chunk(thread % CHUNKS) {
+  DEVICE RowCopier(const u8* matrix, int thread, int rows, Map source_row) : row(thread / CHUNKS), chunk(thread % CHUNKS), rows(rows) {
     source = matrix + 16 * chunk;
     UNROLL for (int i = 0; i < PASSES; i++) source_rows[i] = row + i * STEP < ROWS ? source_row(row + i * STEP) : -1;
   }
 
-  DEVICE void copy(u8* stage, int k_tile) const {
+  template <int COUNT>
+  DEVICE void copy_passes(u8* stage, int k_tile) const {
     const bool inside = ROW_BYTES % PITCH == 0 || k_tile * PITCH + 16 * chunk < ROW_BYTES;
     const u8* from = source + (inside ? k_tile * PITCH : -16 * chunk);
     const u32 to = shared_address(stage) + swizzled<PITCH>(row, chunk);
-    UNROLL for (int i = 0; i < PASSES; i++) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
       if (source_rows[i] < 0) continue;
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + i * STEP * PITCH),
                    "l"(from + (u64)(u32)source_rows[i] * ROW_BYTES), "r"(inside ? 16 : 0));
     }
+  }
+
+  DEVICE void copy(u8* stage, int k_tile) const {
+    // A pass takes a warp some 40 cycles even if it copies nothing, which would be most of a thin tile's time.
+    if (PASSES > 2 && rows <= STEP) copy_passes<1>(stage, k_tile);
+    else copy_passes<PASSES>(stage, k_tile);
   }
 };
 
 template <int THREADS, class Problem>
 DEVICE auto input_copier(const Problem& problem, const Tile& tile, int thread) {
   const auto row = [&](int r) { return r < tile.tokens ? problem.input_row(tile.segment, tile.token + r) : -1; };
-  return RowCopier<BLOCK_M, 128, SHAPE_K * bytes_of(INPUT), THREADS>(problem.input, thread, row);
+  return RowCopier<BLOCK_M, 128, SHAPE_K * bytes_of(INPUT), THREADS>(problem.input, thread, tile.tokens, row);
 }
 
 template <int THREADS, class Problem>
@@ -41,7 +48,7 @@ DEVICE auto weight_copier(const Problem& problem, const Tile& tile, int thread) 
     const int column = tile.column + r % TILE_COLUMNS;
     return column < SHAPE_N ? r / TILE_COLUMNS * SHAPE_N + column : -1;
   };
-  return RowCopier<BLOCK_N, WEIGHT_PITCH, ROW_BYTES, THREADS>(matrix, thread, row);
+  return RowCopier<BLOCK_N, WEIGHT_PITCH, ROW_BYTES, THREADS>(matrix, thread, BLOCK_N, row);
 }
 
 template <int THREADS>

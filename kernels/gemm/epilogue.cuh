@@ -80,7 +80,7 @@ template <class Problem>
 DEVICE void store_columns(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], const float (&up)[SUMS]) {
   const int lane = threadIdx.x % 32, first = tile.column + first_p_row(wave);
   UNROLL for (int j = 0; j < SUMS / 4; j++) {
-    if (8 * j >= tile.tokens) break;
+    if (j % 4 == 0 && 8 * j >= tile.tokens) break;  // Between branches, the loads of several steps overlap.
     float values[4];
     UNROLL for (int e = 0; e < 4; e++) {
       const int token = 8 * j + lane % 4 * 2 + e % 2, column = first + lane / 4 + e / 2 * 8;

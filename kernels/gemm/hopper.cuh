@@ -8,7 +8,9 @@ constexpr bool COPIES = GATHER || BLOCK_SCALED;
 constexpr bool MOVES_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
 constexpr int LOAD_REGISTERS = GATHER ? 56 : 40, MATH_REGISTERS = GATHER ? 224 : 232;
 
-static_assert(INPUT == WEIGHTS && !(GATHER && PAIR == SHARE_INPUT), "not on this path");
+constexpr bool TAKES_TURNS = BLOCK_SCALED && !SWAP && WARPGROUPS == 2 && WAVES == 1 && Q_ROWS > 128;
+
+static_assert(INPUT == WEIGHTS, "not on this path");
 
 #if CLUSTER_BLOCKS > 1
 #define GEMM_KERNEL extern "C" __global__ void __cluster_dims__(CLUSTER, 1, 1) __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -46,16 +48,17 @@ DEVICE void start_tma(const Problem& problem, const Tile& tile, int run, Shared&
   u64& full = memory.full[stage];
   const int k = k_tile * BLOCK_K, rank = cluster_rank(), matrix = problem.matrix_of(tile.segment);
   const TensorMap* map = problem.map_of(tile.segment);
+  const bool once = Problem::STREAMED_ROWS > 0 && tile.segment.rows <= Problem::STREAMED_ROWS;
   const bool loads_input = !GATHER || run >= 0;
   barrier_expect(full, 128 * (BLOCK_N + (loads_input ? BLOCK_M : 0)));
   if (PAIR == SHARE_WEIGHTS && !tile.apart) {
     const int row = tile.column + rank * (GATED ? SHAPE_N : BLOCK_N / 2);
-    tma_load<true>(memory.weights[stage] + rank * BLOCK_N / 2 * 128, map, k, row, matrix, full);
+    tma_load<true>(memory.weights[stage] + rank * BLOCK_N / 2 * 128, map, k, row, matrix, full, once);
   } else {
     constexpr int BOXES = GATED || PAIR == SHARE_WEIGHTS ? 2 : 1;
     UNROLL for (int box = 0; box < BOXES; box++) {
       const int row = tile.column + box * (GATED ? SHAPE_N : BLOCK_N / 2);
-      tma_load<false>(memory.weights[stage] + box * BLOCK_N / 2 * 128, map, k, row, matrix, full);
+      tma_load<false>(memory.weights[stage] + box * BLOCK_N / 2 * 128, map, k, row, matrix, full, once);
     }
   }
   if (loads_input) {
@@ -69,19 +72,27 @@ DEVICE void load_tiles(const Problem& problem, Shared& memory) {
   const int thread = threadIdx.x % LOAD_THREADS;
   if (!COPIES && thread >= 32) return;
   Cursor at;
-  for_each_tile(problem, [&](const Tile& tile) {
+  for (Walk walk(problem); walk.goes_on(); walk.advance()) {
+    const Tile tile = tile_at(problem, walk.index);
+    const bool claims = walk.claims() && thread == 0 && cluster_rank() == 0;
+    u32 claimed;
     const ScaleCopier<LOAD_THREADS> scales(problem, tile, thread);
     const auto input = input_copier<LOAD_THREADS>(problem, tile, thread);
     const int run = first_of_run(problem, tile);
     _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
+      if (claims && k_tile == max(K_TILES - 3, 0)) claimed = walk.claim(problem);
       barrier_wait(memory.empty[at.stage], at.parity ^ 1);
       if (thread == 0) start_tma(problem, tile, run, memory, at.stage, k_tile);
       if (GATHER && run < 0) input.copy(memory.input[at.stage], k_tile);
       scales.copy(memory, at.stage, k_tile);
       if constexpr (COPIES) barrier_arrive_after_copies(memory.full[at.stage]);
     }
+    if (claims) walk.post(claimed);
     if (thread < 32) problem.foresee(tile.segment, tile.token, tile.tokens);
-  });
+  }
+  // A block must outlive its partner's last arrivals on its barriers.
+  if constexpr (PAIR != ALONE)
+    for (int i = 0; i < STAGES; i++, at.advance()) barrier_wait(memory.empty[at.stage], at.parity ^ 1);
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
@@ -93,10 +104,13 @@ DEVICE void hand_back(Shared& memory, int stage) {
 }
 
 // Multiplies the first ACTIVE waves of a tile; the others have no tokens.
-template <int ACTIVE, int QUARTERS = 4>
+template <int ACTIVE, int WIDTH = Q_ROWS>
 DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
-  constexpr int STEPS = 4 / SCALES_PER_STAGE, USED = SUMS * QUARTERS / 4;
+  constexpr int STEPS = 4 / SCALES_PER_STAGE, USED = WIDTH / 2;
+  // Warpgroups that start their products together would also scale together, and leave the tensor cores idle.
+  const bool turns = TAKES_TURNS && __shfl_sync(~0u, tile.tokens, 0) > 64;
   int previous = -1;
+  float partial[SUMS] = {};  // Left undefined, it can make ptxas serialise the products for want of registers.
   _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
     const u32 input = shared_address(memory.input[at.stage]), weights = shared_address(memory.weights[at.stage]);
     const u64 p = matrix_descriptor((SWAP ? weights : input) + warpgroup * 64 * 128);
@@ -113,12 +127,12 @@ DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at
       UNROLL for (int wave = 0; wave < ACTIVE; wave++)
         UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
           const bool last = wave == ACTIVE - 1 && part == SCALES_PER_STAGE - 1;
-          float partial[SUMS];
-          pin<USED>(partial);
-          wgmma_begin();
-          UNROLL for (int i = 0; i < STEPS; i++) wgmma<QUARTERS>(partial, slab(wave) + 2 * (part * STEPS + i), q + 2 * (part * STEPS + i), i);
-          wgmma_commit();
           const Scaling scaling(memory.scales[at.stage][part], tile, wave);
+          if (turns) await_turn(warpgroup);
+          wgmma_begin();
+          UNROLL for (int i = 0; i < STEPS; i++) wgmma<WIDTH>(partial, slab(wave) + 2 * (part * STEPS + i), q + 2 * (part * STEPS + i), i);
+          wgmma_commit();
+          if (turns) give_turn(1 - warpgroup);
           wgmma_wait<0>();
           pin<USED>(partial);
           if (last && !SWAP) hand_back(memory, at.stage);
@@ -128,7 +142,7 @@ DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at
     } else {
       wgmma_begin();
       UNROLL for (int i = 0; i < 4; i++)
-        UNROLL for (int wave = 0; wave < ACTIVE; wave++) wgmma<QUARTERS>(sums[wave], slab(wave) + 2 * i, q + 2 * i, 1);
+        UNROLL for (int wave = 0; wave < ACTIVE; wave++) wgmma<WIDTH>(sums[wave], slab(wave) + 2 * i, q + 2 * i, 1);
       wgmma_commit();
       wgmma_wait<1>();
       if (previous >= 0) hand_back(memory, previous);
@@ -140,6 +154,14 @@ DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at
     UNROLL for (int wave = 0; wave < ACTIVE; wave++) pin<USED>(sums[wave]);
     hand_back(memory, previous);
   }
+}
+
+// Multiplies all waves, at the least width from WIDTH up that holds the tokens.
+template <int WIDTH>
+DEVICE void multiply_narrowest(int tokens, const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
+  if constexpr (WIDTH < Q_ROWS)
+    if (tokens > WIDTH) return multiply_narrowest<WIDTH + WIDTH_STEP>(tokens, tile, memory, warpgroup, at, sums);
+  multiply<WAVES, WIDTH>(tile, memory, warpgroup, at, sums);
 }
 
 // After a split along K, each warp's sums go to one block of the cluster, which adds them in a fixed order. Gives whether
@@ -166,20 +188,18 @@ DEVICE bool gather_sums(Shared& memory, float (&sums)[WAVES][SUMS]) {
 template <class Problem>
 DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup) {
   Cursor at;
-  for_each_tile(problem, [&](const Tile& tile) {
+  if (TAKES_TURNS && warpgroup == 1) give_turn(0);
+  for (Walk walk(problem); walk.goes_on(); walk.advance()) {
+    const Tile tile = tile_at(problem, walk.index);
     float sums[WAVES][SUMS] = {};
     problem.expect_columns(tile.segment, tile.column + threadIdx.x);
     // The shuffle tells the compiler that the warp branches as one, without which it would serialise the products.
     const int tokens = __shfl_sync(~0u, tile.tokens, 0), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
-    const int quarters = NARROWS ? (4 * tokens + Q_ROWS - 1) / Q_ROWS : 4;
-    if (quarters == 1) multiply<WAVES, NARROWS ? 1 : 4>(tile, memory, warpgroup, at, sums);
-    else if (quarters == 2) multiply<WAVES, NARROWS ? 2 : 4>(tile, memory, warpgroup, at, sums);
-    else if (quarters == 3) multiply<WAVES, NARROWS ? 3 : 4>(tile, memory, warpgroup, at, sums);
-    else if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply<WAVES>(tile, memory, warpgroup, at, sums);
+    if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply_narrowest<WIDTH_STEP>(tokens, tile, memory, warpgroup, at, sums);
     else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
     else multiply<0>(tile, memory, warpgroup, at, sums);
     if (SPLIT_K == 1 || gather_sums(memory, sums)) store_tile(problem, tile, sums);
-  });
+  }
 #if STAGED_COLUMNS
   await_staged_rows();
 #endif
@@ -202,6 +222,7 @@ DEVICE void gemm(const Problem& problem) {
     prefetch_map(problem.weight_map);
     if (!GATHER || problem.mapped_rows() > 0) prefetch_map(problem.input_map);
   }
+  if constexpr (Problem::CLAIMS) clear_claims();
   if constexpr (CLUSTER > 1) cluster_sync();
   else __syncthreads();
   await_earlier_kernels();
@@ -214,6 +235,4 @@ DEVICE void gemm(const Problem& problem) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MATH_REGISTERS));
     compute_tiles(problem, memory, warpgroup);
   }
-  // A block must outlive its partner's last arrival on its barriers.
-  if constexpr (PAIR != ALONE) cluster_sync();
 }

@@ -51,13 +51,19 @@ DEVICE void send(u32 to, const float* values, u32 barrier) {
                "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier) : "memory");
 }
 
-// Copies a box of a stack of matrices; with BOTH, to the same place in both blocks of a pair.
+// Copies a box of a stack of matrices; with BOTH, to the same place in both blocks of a pair. What is read `once` leaves
+// L2 before anything else. Other copies name no policy, as even the normal one slows them.
 template <bool BOTH>
-DEVICE void tma_load(u8* to, const TensorMap* map, int k, int row, int matrix, u64& barrier) {
-#define TMA_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-#define TMA_OPERANDS "r"(shared_address(to)), "l"(map), "r"(k), "r"(row), "r"(matrix), "r"(shared_address(&barrier))
-  if constexpr (BOTH) asm volatile(TMA_LOAD ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::TMA_OPERANDS, "h"((u16)3) : "memory");
-  else asm volatile(TMA_LOAD " [%0], [%1, {%2, %3, %4}], [%5];" ::TMA_OPERANDS : "memory");
+DEVICE void tma_load(u8* to, const TensorMap* map, int k, int row, int matrix, u64& barrier, bool once = false) {
+#define TMA_LOAD(SETUP, KIND, EXTRA)                                                                                         \
+  asm volatile("{\n" SETUP "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" KIND                \
+               " [%0], [%1, {%2, %3, %4}], [%5]" EXTRA ";\n}" ::"r"(shared_address(to)), "l"(map), "r"(k), "r"(row), "r"(matrix), \
+               "r"(shared_address(&barrier)), "h"((u16)3) : "memory")
+#define EVICT_FIRST ".reg .b64 policy;\n createpolicy.fractional.L2::evict_first.b64 policy;\n"
+  if (BOTH && once) TMA_LOAD(EVICT_FIRST, ".multicast::cluster.L2::cache_hint", ", %6, policy");
+  else if (BOTH) TMA_LOAD("", ".multicast::cluster", ", %6");
+  else if (once) TMA_LOAD(EVICT_FIRST, ".L2::cache_hint", ", policy");
+  else TMA_LOAD("", "", "");
 }
 
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
@@ -65,19 +71,18 @@ DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensorma
 // Rows of 128 swizzled bytes, in groups of 8 that lie 1024 bytes apart.
 DEVICE u64 matrix_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
 
-// sums (+)= 64 P rows times Q_ROWS Q rows, over 32 bytes of K. The host spells out the instruction and its operands,
-// whose number follows the tile.
-template <int QUARTERS>
+// sums = or += 64 P rows times WIDTH Q rows, over 32 bytes of K. The host spells out each width's instruction and operands.
+template <int WIDTH>
 DEVICE void wgmma(float (&sums)[SUMS], u64 p, u64 q, u32 add) {
-#define WGMMA(TEXT, ...) \
-  asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %2, 0;\n " TEXT ";\n}" : "+l"(p), "+l"(q), "+r"(add), __VA_ARGS__)
-#if SWAP && BLOCK_M % 32 == 0
-  if constexpr (QUARTERS == 1) WGMMA(WGMMA_INSTRUCTION_1, WGMMA_SUMS_1);
-  if constexpr (QUARTERS == 2) WGMMA(WGMMA_INSTRUCTION_2, WGMMA_SUMS_2);
-  if constexpr (QUARTERS == 3) WGMMA(WGMMA_INSTRUCTION_3, WGMMA_SUMS_3);
-#endif
-  if constexpr (QUARTERS == 4) WGMMA(WGMMA_INSTRUCTION, WGMMA_SUMS);
+#define WGMMA(ITS_WIDTH, TEXT, ...) \
+  if constexpr (WIDTH == ITS_WIDTH) \
+    asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %2, 0;\n " TEXT ";\n}" : "+l"(p), "+l"(q), "+r"(add), __VA_ARGS__);
+  FOR_EACH_WGMMA(WGMMA)
 }
+
+// Two warpgroups take turns. The one that waits cannot outlast the other, whose own waits are bounded.
+DEVICE void await_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
+DEVICE void give_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -19,8 +19,8 @@ enum Pair { ALONE, SHARE_WEIGHTS, SHARE_INPUT };
 
 constexpr int P_ROWS = SWAP ? BLOCK_N : BLOCK_M, Q_ROWS = SWAP ? BLOCK_M : BLOCK_N;
 constexpr int WAVES = P_ROWS / 64 / WARPGROUPS, SUMS = Q_ROWS / 2;
-// A wide swapped tile with few tokens multiplies only so many quarters of its Q rows.
-constexpr bool NARROWS = SWAP && Q_ROWS % 32 == 0 && Q_ROWS >= 64;
+// A wide swapped tile multiplies only as many steps of WIDTH_STEP of its Q rows as it has tokens for.
+constexpr bool NARROWS = WIDTH_STEP < Q_ROWS;
 constexpr int MATH_WARPS = 4 * WARPGROUPS;
 constexpr int HALVES = GATED ? 2 : 1, TILE_COLUMNS = BLOCK_N / HALVES;
 constexpr int BLOCK_K = 128 / bytes_of(INPUT), K_TILES = cdiv(SHAPE_K, BLOCK_K);
@@ -51,6 +51,9 @@ struct alignas(16) Scales {
 constexpr int STAGING_PITCH = 2 * STAGED_COLUMNS + 16;
 constexpr int OWNED_WARPS = cdiv(MATH_WARPS, SPLIT_K);
 
+// The loading warps run at most STAGES stages ahead.
+constexpr int CLAIM_SLOTS = cdiv(STAGES, K_TILES) + 3;
+
 // In both operands, the 16-byte chunks of a row are permuted as `swizzled` says, as TMA's 128-byte swizzle does.
 struct Shared {
   u8 input[STAGES][BLOCK_M * 128];
@@ -59,6 +62,7 @@ struct Shared {
   float4 outbox[STAGED_COLUMNS ? P_ROWS * STAGING_PITCH / 16 : 1 + (SPLIT_K - 1) * OWNED_WARPS * WAVES * SUMS * 8];
   Scales scales[BLOCK_SCALED ? STAGES : 1][SCALES_PER_STAGE];
   u64 full[STAGES], empty[STAGES], summed;
+  u64 claims[CLAIM_SLOTS];  // A turn in the high half, and its tile in the low.
   u32 sink;  // Takes copies that are made only to fill L1.
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's count of shared memory is too low");

@@ -23,6 +23,13 @@ struct Product {
   // The whole block calls this once, after earlier kernels have ended and before it asks for a tile.
   DEVICE void survey() const {}
 
+  // The weights of a segment of up to so many rows leave L2 first, to keep the input there.
+  static constexpr int STREAMED_ROWS = 0;
+
+  // A counter from which clusters claim tiles as they become free, for tiles of unequal cost. It starts and ends at 0.
+  static constexpr bool CLAIMS = false;
+  DEVICE u32* claim_counter() const { return nullptr; }
+
   // A loading warp may call this ahead of a tile's epilogue, to bring what that reads into L1.
   DEVICE void foresee(const Segment&, int first_token, int tokens) const {}
 
@@ -71,9 +78,17 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
   const u32 band_start = own / band_tiles * problem.group_m, within = own % band_tiles;
   const u32 height = min((u32)problem.group_m, cdiv(tile.segment.rows, CLUSTER_M) - band_start);
   const int rank = cluster_rank(), part = SPLIT_K > 1 ? rank : 0;
-  tile.token = (band_start + within % height) * CLUSTER_M;
+  const u32 row_tile = band_start + within % height;
+  tile.token = row_tile * CLUSTER_M;
   tile.tokens = min(tile.segment.rows - tile.token, CLUSTER_M);
-  if constexpr (PAIR == SHARE_WEIGHTS) {
+  if constexpr (NARROWS) {
+    // A thin tile would stream its weights for little, so all of a segment's blocks share its tokens evenly.
+    constexpr int SHARERS = CLUSTER_M / BLOCK_M;
+    const u32 steps = cdiv(tile.segment.rows, WIDTH_STEP), blocks = SHARERS * cdiv(tile.segment.rows, CLUSTER_M);
+    const u32 block = SHARERS * row_tile + rank % SHARERS, least = steps / blocks, fuller = steps % blocks;
+    tile.token = (block * least + min(block, fuller)) * WIDTH_STEP;
+    tile.tokens = min(tile.segment.rows - tile.token, (int)(least + (block < fuller)) * WIDTH_STEP);
+  } else if constexpr (PAIR == SHARE_WEIGHTS) {
     // A pair is as slow as its fuller half, so the two share the tokens evenly.
     constexpr int STEP = SWAP ? 8 : 64;
     const int half = cdiv(tile.tokens, 2 * STEP) * STEP;
@@ -92,9 +107,25 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
   return tile;
 }
 
-// Blocks stay and take tile after tile. With a split along K, the grid has a cluster for every tile.
-template <class Problem, class Work>
-DEVICE void for_each_tile(const Problem& problem, Work work) {
-  const int count = problem.row_tiles() * COLUMN_TILES - (PAIR == SHARE_WEIGHTS && problem.has_thin_tail() ? COLUMN_TILES / 2 : 0);
-  for (int index = blockIdx.x / CLUSTER; index < count; index += gridDim.x / CLUSTER) work(tile_at(problem, index));
-}
+// A thin tile does little but wait for its weights. So many of them take less time than a full tile and one more.
+constexpr int THIN_TURNS = cdiv(BLOCK_M * BLOCK_N, 20480);
+
+// Blocks stay and take tile after tile, in turn. With a split along K, the grid has a cluster for every tile. The thin
+// tiles all go to the clusters that the last wave of full ones leaves idle, if those can manage in THIN_TURNS.
+struct Deal {
+  int index = blockIdx.x / CLUSTER, count, full;
+
+  template <class Problem>
+  DEVICE Deal(const Problem& problem) : full((problem.row_tiles() - problem.has_thin_tail()) * COLUMN_TILES) {
+    count = full + problem.has_thin_tail() * cdiv(COLUMN_TILES, CLUSTER_M / BLOCK_M);
+  }
+
+  static DEVICE int clusters() { return gridDim.x / CLUSTER; }
+  DEVICE bool goes_on() const { return index < count; }
+
+  DEVICE void advance() {
+    const int idle = clusters() - full % clusters();
+    if (count == full || count > full + THIN_TURNS * idle || index + clusters() < full + idle) index += clusters();
+    else index = index < full ? count : index + idle;
+  }
+};

@@ -4,9 +4,9 @@
 //   up (GATED):  activated[r, n]     = silu(x[slots[r] / TOP_K] . w1[e, n]) * (x[slots[r] / TOP_K] . w1[e, SHAPE_N + n])
 //   down:        partial[slots[r], n] = router[r] * (activated[r] . w2[e, n])
 //
-// The list has no padding, so it suits any tile. `tiles[0].x` is the number of row tiles, and `tiles[1 + t]` the Segment
-// of row tile t; route.cu writes both. FP8 that is not block-scaled has a scale for each input row, and one for each
-// expert or, with PER_CHANNEL, for each weight row. The host defines TOP_K and PER_CHANNEL.
+// The list has no padding, so it suits any tile. `tiles[0].x` is the number of row tiles, `tiles[0].y` the counter of
+// claims, and `tiles[1 + t]` the Segment of row tile t; route.cu writes them. FP8 that is not block-scaled has a scale for
+// each input row, and one for each expert or, with PER_CHANNEL, for each weight row. The host defines TOP_K and PER_CHANNEL.
 //
 // What the kernel just ahead may have written is read with plain loads: a read-only load can be moved above the wait.
 
@@ -22,6 +22,10 @@ struct Experts : Product {
   const u32* slots;
   const float* router;
 
+  // Several experts gather each token. Narrow ones have so few tiles that two pairs read their weights at much the same time.
+  static constexpr int STREAMED_ROWS = !GATED ? 0 : PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
+  static constexpr bool CLAIMS = SPLIT_K == 1;
+  DEVICE u32* claim_counter() const { return (u32*)&tiles->y; }
   DEVICE int row_tiles() const { return tiles->x; }
   DEVICE Segment segment(int row_tile) const {
     const int4 entry = tiles[1 + row_tile];

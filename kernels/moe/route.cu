@@ -81,7 +81,7 @@ DEVICE void scan(int (&values)[3]) {
 // One expert's part of a table. The blocks share its entries among them.
 DEVICE void list_tiles(int4* tiles, int first_row, int rows, int first_tile, int count) {
   for (int tile = blockIdx.x; tile < count; tile += gridDim.x) tiles[1 + first_tile + tile] = {(int)threadIdx.x, first_row, rows, first_tile};
-  if (blockIdx.x == 0 && threadIdx.x == EXPERTS - 1) tiles->x = first_tile + count;
+  if (blockIdx.x == 0 && threadIdx.x == EXPERTS - 1) *tiles = {first_tile + count, 0, 0, 0};
 }
 
 // `source` holds the logits or, with `given_weights`, the caller's ids.

@@ -79,7 +79,7 @@ impl Native {
             Weights::Int8 => [shape.dtype, Dtype::I8],
         };
         let mut gemm = Gemm::new(shape.n, shape.k, [input, weights, shape.dtype]);
-        gemm.shape.gathers = true;
+        (gemm.shape.gathers, gemm.shape.gathers_runs) = (true, true);
         let native = Self { shape, gemm, gpu: gpu.clone(), path };
         native.build(&native.default_tile(1)).map(|_| native)
     }

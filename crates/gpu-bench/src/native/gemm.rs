@@ -14,6 +14,7 @@ pub const GEMM_CORE: &str = concat!(
     include_str!("../../kernels/gemm/epilogue.cuh"),
     "#if HOPPER\n",
     include_str!("../../kernels/gemm/hopper_ptx.cuh"),
+    include_str!("../../kernels/gemm/claim.cuh"),
     include_str!("../../kernels/gemm/hopper.cuh"),
     "#else\n",
     include_str!("../../kernels/gemm/ampere.cuh"),
@@ -64,13 +65,16 @@ impl Gemm {
             ("BLOCKS_PER_SM", tile.blocks_per_sm),
             ("STAGED_COLUMNS", block.staged_columns),
             ("WARPGROUPS", block.warpgroups),
+            ("WIDTH_STEP", shape.width_step(tile)),
             ("STAGES", block.stages),
             ("SHARED_BYTES", block.shared_bytes),
         ];
         let build = Build { shared_bytes: block.shared_bytes, ..Build::new(symbol, block.threads) };
         let build = numbers.into_iter().fold(build, |build, (name, value)| build.define(name, value));
         let build = build.define("PAIR", pair).define_type("INPUT", input).define_type("WEIGHTS", weights);
-        Ok(with_wgmma(build.define_type("OUTPUT", output), input, tile.sides().1))
+        let widths = (1..=tile.sides().1 / shape.width_step(tile)).map(|steps| steps * shape.width_step(tile));
+        let instructions: String = widths.map(|width| wgmma(input, width)).collect();
+        Ok(build.define_type("OUTPUT", output).define("FOR_EACH_WGMMA(EACH)", instructions))
     }
 
     /// The tensor map of a contiguous input of `rows` rows.
@@ -92,20 +96,15 @@ impl Gemm {
     }
 }
 
-/// Spells out `wgmma` for a tile whose second side is `width`. Operands 0 to 2 are the two matrices and the switch.
-fn with_wgmma(build: Build, input: Dtype, width: u32) -> Build {
+/// Spells out `wgmma` for `width` rows of the second side. Operands 0 to 2 are the two matrices and the switch.
+fn wgmma(input: Dtype, width: u32) -> String {
     let (depth, kind, layouts) = match input {
         Dtype::Fp8 => (32, "e4m3", ""),
         Dtype::F16 => (16, "f16", ", 0, 0"),
         _ => (16, "bf16", ", 0, 0"),
     };
-    let each = |width: u32, spell: fn(u32) -> String| (0..width / 2).map(spell).collect::<Vec<_>>().join(", ");
-    // The numbered ones take only so many quarters of that side.
-    (1..).zip(["_1", "_2", "_3", ""]).fold(build, |build, (quarters, suffix)| {
-        let width = width * quarters / 4;
-        let operands = format!("{{{}}}, %0, %1, add, 1, 1{layouts}", each(width, |sum| format!("%{}", sum + 3)));
-        let instruction = format!("\"wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{kind}.{kind} {operands}\"");
-        let build = build.define(&format!("WGMMA_INSTRUCTION{suffix}"), instruction);
-        build.define(&format!("WGMMA_SUMS{suffix}"), each(width, |sum| format!("\"+f\"(sums[{sum}])")))
-    })
+    let each = |spell: fn(u32) -> String| (0..width / 2).map(spell).collect::<Vec<_>>().join(", ");
+    let operands = format!("{{{}}}, %0, %1, add, 1, 1{layouts}", each(|sum| format!("%{}", sum + 3)));
+    let instruction = format!("wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{kind}.{kind} {operands}");
+    format!("EACH({width}, \"{instruction}\", {}) ", each(|sum| format!("\"+f\"(sums[{sum}])")))
 }

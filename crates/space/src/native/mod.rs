@@ -11,6 +11,8 @@ use crate::{Estimate, GpuLimits, Rejection, Space};
 const MOST_STAGES: u32 = 16;
 /// The shared memory that the driver keeps for each block.
 const RESERVED_BYTES: u32 = 1024;
+/// The ring of claimed tiles, and the barrier of a split.
+const BOOKKEEPING_BYTES: u32 = 176;
 
 /// What the core computes: tokens of `k` columns times `n` weight rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +32,8 @@ pub struct NativeGemm {
     pub gated: bool,
     /// Whether input rows are picked by index.
     pub gathers: bool,
+    /// Whether picked rows often follow one another, and are then loaded as contiguous ones are.
+    pub gathers_runs: bool,
     /// The block of weights, `[n, k]`, that shares a scale, if sums are scaled block by block.
     pub scale_block: Option<[u32; 2]>,
 }
@@ -72,8 +76,8 @@ pub struct NativeBlock {
 impl NativeGemm {
     /// A plain product of operands of `bits` bits, with a 16-bit output.
     pub fn new(n: u32, k: u32, bits: u32) -> Self {
-        let (gated, gathers, scale_block) = Default::default();
-        Self { n, k, input_bits: bits, weight_bits: bits, output_bits: 16, gated, gathers, scale_block }
+        let (gated, gathers, gathers_runs, scale_block) = Default::default();
+        Self { n, k, input_bits: bits, weight_bits: bits, output_bits: 16, gated, gathers, gathers_runs, scale_block }
     }
 
     /// Whether any tile can run this shape on `gpu`.
@@ -119,6 +123,15 @@ impl NativeGemm {
         if self.gated { tile.block_n / 2 } else { tile.block_n }
     }
 
+    /// A wide swapped tile multiplies only as many steps of this many tokens as it needs. Each width is a loop of its
+    /// own in the binary, so there are few. For other tiles it is the whole side.
+    pub fn width_step(&self, tile: &NativeTile) -> u32 {
+        let (side, most_widths) = (tile.sides().1, if self.scale_block.is_some() { 6 } else { 12 });
+        let narrows = tile.path == NativePath::Wgmma && tile.swap && side >= 64;
+        let fits = |step: &u32| narrows && side.is_multiple_of(*step) && side / step <= most_widths;
+        [16, 24, 32, 48, 64].into_iter().find(fits).unwrap_or(side)
+    }
+
     fn k_tiles(&self) -> u32 {
         self.k.div_ceil(1024 / self.input_bits)
     }
@@ -159,7 +172,7 @@ impl NativeGemm {
             true => p * (2 * columns + 16),
             false => 16 + (split - 1) * (4 * warpgroups).div_ceil(split) * sums * 128,
         };
-        let fixed_bytes = 16 + outbox_bytes + if self.scale_block.is_some() { 0 } else { scale_bytes };
+        let fixed_bytes = BOOKKEEPING_BYTES + outbox_bytes + if self.scale_block.is_some() { 0 } else { scale_bytes };
         let room = (gpu.shared_bytes_per_sm / tile.blocks_per_sm)
             .saturating_sub(RESERVED_BYTES)
             .min(gpu.shared_bytes_per_block);
@@ -201,7 +214,7 @@ impl NativeGemm {
         rule(tile.path == NativePath::Wgmma || !hopper_only, "clusters and bulk stores need the wgmma path")?;
         let split = tile.cluster.split_k();
         rule((1..=self.k_tiles().min(8)).contains(&split), "a split needs a K tile for each of at most 8 blocks")?;
-        let shares_input = !self.gathers && tile.block_m.is_multiple_of(16);
+        let shares_input = (!self.gathers || self.gathers_runs) && tile.block_m.is_multiple_of(16);
         rule(
             tile.cluster != Cluster::SharedInput || shares_input,
             "a pair shares only contiguous input, in halves of 8 rows",

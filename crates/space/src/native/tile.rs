@@ -143,7 +143,7 @@ impl<C: Clone + 'static> Space<C> {
         let together =
             [Cluster::SharedInput, Cluster::SharedWeights].into_iter().chain([2, 3, 4, 6, 8].map(Cluster::SplitK));
         self.axis("path", [path], move |c| &mut tile(c).path)
-            .axis("block_m", [8, 16, 24, 32, 48, 64, 96, 128, 192, 256], move |c| &mut tile(c).block_m)
+            .axis("block_m", [8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256], move |c| &mut tile(c).block_m)
             .axis("block_n", (32..=256).step_by(16), move |c| &mut tile(c).block_n)
             .axis("swap", [false, true], move |c| &mut tile(c).swap)
             .axis("cluster", together.filter(|_| hopper).chain([Cluster::Alone]), move |c| &mut tile(c).cluster)

@@ -63,15 +63,22 @@ pub(super) fn estimate(
     let blocks = row_tiles.max(1.0) * f64::from(gemm.column_tiles(tile)) * cluster;
     // Large clusters leave a few SMs of each group idle.
     let usable_sms = if cluster > 2.0 { 0.93 * sms } else { sms };
-    let per_sm = (blocks / usable_sms).ceil();
-    let tail_waves = ((blocks + tail_blocks) / usable_sms).ceil() - per_sm;
+    // Claimed tiles come in numbers that only the device knows, so on average the last wave is half full.
+    let claimed = matches!(segments, Segments::Spread { .. }) && blocks > 2.0 * usable_sms;
+    let per_sm = if claimed { blocks / usable_sms + 0.5 } else { (blocks / usable_sms).ceil() };
+    // `THIN_TURNS` in the kernel.
+    let thin_turns = f64::from(tile.block_m * tile.block_n) / 20480.0;
+    let tail_tiles = match (tail_blocks / (per_sm * usable_sms - blocks).max(1e-3)).ceil() {
+        turns if turns <= thin_turns.ceil() => (turns / thin_turns.max(1.0) - 1.0).max(0.0),
+        _ => thin_turns.max(1.0).recip(),
+    };
     let together = per_sm.min(tile.blocks_per_sm.into());
     let filled = (rows / (row_tiles * f64::from(tile.cluster_rows()))).min(1.0);
 
     let [p, q] = [tile.sides().0, tile.sides().1].map(f64::from);
-    // `NARROWS` in the kernel: on average, half of the last quarter is padding.
-    let narrows = tile.path == NativePath::Wgmma && tile.swap && q >= 64.0 && q % 32.0 == 0.0;
-    let q = if narrows { q * (filled + 0.125).clamp(0.25, 1.0) } else { q };
+    // `NARROWS` in the kernel: on average, half a step of each segment is padding.
+    let step = f64::from(gemm.width_step(tile));
+    let q = (q * filled + 0.5 * step * (matrices / row_tiles.max(1.0)).min(1.0)).clamp(step, q);
     let slabs = if tile.swap { p / 64.0 } else { (p * filled / 64.0).ceil().max(1.0) };
     let slowdown = match tile.path {
         NativePath::Wgmma => 1.0,
@@ -98,7 +105,7 @@ pub(super) fn estimate(
         + stored_bytes / (25.0 + 65.0 * (f64::from(block.staged_columns) / f64::from(gemm.columns(tile))).powi(2))
         + if split > 1.0 { 700.0 + p * q / 8.0 } else { 0.0 };
     let tile_cycles = (f64::from(gemm.k_tiles()) / split).ceil() * stage + epilogue;
-    let compute_us = 1e6 * (per_sm + 0.6 * tail_waves) / together * tile_cycles / gpu.clock_hz;
+    let compute_us = 1e6 * (per_sm + tail_tiles) / together * tile_cycles / gpu.clock_hz;
 
     let weight_rows = f64::from(gemm.n) * if gemm.gated { 2.0 } else { 1.0 };
     let bits = f64::from(gemm.k)
