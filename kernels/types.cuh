@@ -45,8 +45,8 @@ DEVICE void mma_sync(float* sums, u32 p0, u32 p1, u32 p2, u32 p3, u32 q0, u32 q1
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// On SM 9.0 and later a kernel may start while the one ahead of it still runs. It must call this before it touches
-// memory; the next kernel may then start in its turn.
+// On SM 9.0 and later a kernel may start while the one ahead of it still runs. It must call this before it reads or
+// writes memory; the next kernel may then start in its turn.
 DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");

@@ -66,6 +66,11 @@ DEVICE void tma_load(u8* to, const TensorMap* map, int k, int row, int matrix, u
   else TMA_LOAD("", "", "");
 }
 
+// Brings a box into L2. If a running kernel then writes there, later copies still see what it wrote.
+DEVICE void tma_prefetch(const TensorMap* map, int k, int row, int matrix) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(k), "r"(row), "r"(matrix));
+}
+
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 // Rows of 128 swizzled bytes, in groups of 8 that lie 1024 bytes apart.

@@ -26,6 +26,9 @@ struct Product {
   // The weights of a segment of up to so many rows leave L2 first, to keep the input there.
   static constexpr int STREAMED_ROWS = 0;
 
+  // Whether the tiles follow from the launch's arguments alone, and so are known before earlier kernels end.
+  static constexpr bool FORESEEN = true;
+
   // A counter from which clusters claim tiles as they become free, for tiles of unequal cost. It starts and ends at 0.
   static constexpr bool CLAIMS = false;
   DEVICE u32* claim_counter() const { return nullptr; }

@@ -9,6 +9,7 @@
 struct Shrink : Product {
   Batch batch;
 
+  static constexpr bool FORESEEN = false;
   DEVICE void survey() const { runs.find(batch, CLUSTER_M); }
   DEVICE int row_tiles() const { return runs.tiles(); }
   DEVICE Segment segment(int tile) const {

@@ -24,7 +24,7 @@ struct Experts : Product {
 
   // Several experts gather each token. Narrow ones have so few tiles that two pairs read their weights at much the same time.
   static constexpr int STREAMED_ROWS = !GATED ? 0 : PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
-  static constexpr bool CLAIMS = SPLIT_K == 1;
+  static constexpr bool FORESEEN = false, CLAIMS = SPLIT_K == 1;
   DEVICE u32* claim_counter() const { return (u32*)&tiles->y; }
   DEVICE int row_tiles() const { return tiles->x; }
   DEVICE Segment segment(int row_tile) const {

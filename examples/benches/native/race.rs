@@ -156,7 +156,7 @@ impl Cell {
 /// The geometric mean of a rival's time over ours, where it ran.
 pub fn lead<'a>(cells: impl IntoIterator<Item = &'a Cell>, rival: fn(&Cell) -> Option<f64>) -> String {
     let logs: Vec<f64> = cells.into_iter().filter_map(|cell| Some((rival(cell)? / cell.native_us).ln())).collect();
-    if logs.is_empty() { "-".into() } else { format!("{:.2}", (logs.iter().sum::<f64>() / logs.len() as f64).exp()) }
+    if logs.is_empty() { "-".into() } else { format!("{:.3}", (logs.iter().sum::<f64>() / logs.len() as f64).exp()) }
 }
 
 /// Prints a Markdown table. A lead below 1 is a cell that we lose.

@@ -15,6 +15,7 @@ pub const GEMM_CORE: &str = concat!(
     "#if HOPPER\n",
     include_str!("../../kernels/gemm/hopper_ptx.cuh"),
     include_str!("../../kernels/gemm/claim.cuh"),
+    include_str!("../../kernels/gemm/hopper_load.cuh"),
     include_str!("../../kernels/gemm/hopper.cuh"),
     "#else\n",
     include_str!("../../kernels/gemm/ampere.cuh"),
