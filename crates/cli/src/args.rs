@@ -5,14 +5,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use tiletune::Job;
+use tiletune::{Engine, Error, InstallOptions, Job};
 
-use crate::job::Flags;
+use crate::job::{Flags, Layers, Machine, Model};
 use crate::ray::RayFlags;
 
 /// Tunes the kernels of LLM inference engines, and writes the config files that they load.
 #[derive(Parser)]
 #[command(name = "tiletune", version)]
+#[command(
+    after_help = "From a model to a faster server:\n  tiletune doctor\n  tiletune tune --model DeepSeek-V3 --tp-size 8\n  tiletune install --yes\n  tiletune report"
+)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -75,15 +78,37 @@ pub enum Command {
     )]
     Lookup(Lookup),
 
-    /// Find files that the engine would not look for or not load, and entries that would give wrong results
-    #[command(after_help = "Example:\n  tiletune check tuned --engine sglang")]
-    Check {
-        /// Config files, or folders of them
-        #[arg(required = true, value_name = "PATH")]
-        paths: Vec<PathBuf>,
-        /// Whose loader to hold them to: vllm, sglang, vllm-omni or native
-        #[arg(long)]
-        engine: tiletune::Engine,
+    /// Find files that the engine would not look for or not load, and entries that would fail or give wrong results
+    #[command(
+        after_help = "Examples:\n  tiletune check tuned --engine sglang\n  tiletune check tuned --engine vllm --model DeepSeek-V3 --tp-size 8"
+    )]
+    Check(Check),
+
+    /// Put the tuned files where the engine reads them, and confirm that it would take them
+    #[command(
+        after_help = "Examples:\n  tiletune install --dry-run\n  tiletune install --yes\n  tiletune install --undo"
+    )]
+    Install(Install),
+
+    /// Write an HTML page of a save folder's results, and print them as a Markdown table
+    #[command(after_help = "Example:\n  tiletune report tuned --output report.html")]
+    Report {
+        #[command(flatten)]
+        folder: SaveFolder,
+        /// Where the page goes [default: report.html in the save folder]
+        #[arg(long, short, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+
+    /// Say what this machine can tune, and how to mend the rest
+    #[command(after_help = "Example:\n  tiletune doctor --python /opt/vllm/bin/python")]
+    Doctor(Machine),
+
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(tiletune completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
 
     /// Join the save folders of several runs or shards
@@ -121,6 +146,83 @@ pub struct Lookup {
     /// Which of a MoT file's shapes
     #[arg(long, value_name = "NxK", value_parser = shape)]
     pub shape: Option<[u32; 2]>,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// Config files, or folders of them
+    #[arg(required = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+    /// Whose loader to hold them to: vllm, sglang, vllm-omni or native. With --model, its lookups are listed too
+    #[arg(long)]
+    engine: Engine,
+    #[command(flatten)]
+    model: Model,
+    #[command(flatten)]
+    layers: Layers,
+    #[command(flatten)]
+    machine: Machine,
+}
+
+impl Check {
+    pub fn read(self) -> Result<(Vec<PathBuf>, Engine, Job), Error> {
+        let mut job = self.machine.job();
+        job.engine = Some(self.engine);
+        self.model.apply(self.layers, &mut job)?;
+        Ok((self.paths, self.engine, job))
+    }
+}
+
+#[derive(Args)]
+pub struct SaveFolder {
+    /// The save folder [default: tuned]
+    #[arg(value_name = "DIR")]
+    folder: Option<PathBuf>,
+    /// The same, spelt as for `tune`
+    #[arg(long, value_name = "DIR", conflicts_with = "folder")]
+    save_dir: Option<PathBuf>,
+}
+
+impl SaveFolder {
+    pub fn path(self) -> PathBuf {
+        self.folder.or(self.save_dir).unwrap_or_else(|| Job::default().save_dir)
+    }
+}
+
+#[derive(Args)]
+pub struct Install {
+    #[command(flatten)]
+    folder: SaveFolder,
+    /// vllm, sglang, vllm-omni or native [default: the one that the files are for]
+    #[arg(long)]
+    engine: Option<Engine>,
+    /// The folder that the engine's variable is to name [default: the one that it names now, or ~/.local/share/tiletune/ENGINE]
+    #[arg(long, value_name = "DIR")]
+    to: Option<PathBuf>,
+    /// Put every file into the engine's own package, so that no variable is needed
+    #[arg(long, conflicts_with = "to")]
+    into_package: bool,
+    /// Make the changes to the engine's own package, which otherwise are only listed
+    #[arg(long, short)]
+    yes: bool,
+    /// List every change, and make none
+    #[arg(long, conflicts_with = "yes")]
+    dry_run: bool,
+    /// Take back all that was installed for the engine, and restore its own files
+    #[arg(long)]
+    pub undo: bool,
+    #[command(flatten)]
+    machine: Machine,
+}
+
+impl Install {
+    pub fn read(self) -> (Job, InstallOptions) {
+        let (mut job, mut options) = (self.machine.job(), InstallOptions::default());
+        (job.save_dir, job.engine) = (self.folder.path(), self.engine);
+        (options.folder, options.into_package) = (self.to, self.into_package);
+        (options.change_package, options.dry_run) = (self.yes, self.dry_run);
+        (job, options)
+    }
 }
 
 #[derive(Args)]

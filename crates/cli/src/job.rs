@@ -12,24 +12,11 @@ use crate::args::{seconds, shape};
 pub struct Flags {
     /// mot, lora-csgmv, w8a8-block, fused-moe or cpu-moe [default: all that the model and machine call for]
     family: Option<Family>,
-    /// A hub id, a folder, a config file, or a preset such as Mixtral-8x7B, DeepSeek-V3, BAGEL-7B-MoT or Qwen3-30B-A3B
-    #[arg(long)]
-    model: Option<String>,
-    /// The number of ranks; also spelt -tp [default: 1]
-    #[arg(long, alias = "tp", alias = "tensor-parallel-size", value_name = "N")]
-    tp_size: Option<u32>,
-    /// Groups of ranks that experts are dealt out to. Equal to --tp-size, each rank has whole experts
-    #[arg(long, default_value_t = 1, value_name = "N")]
-    ep_size: u32,
-    /// auto, bf16, fp16 (float16), w16a16, fp8_w8a8 (float8), int8_w8a8, int8_w8a16 or int4_w4a16
-    #[arg(long, default_value = "auto")]
-    dtype: Precision,
+    #[command(flatten)]
+    model: Model,
     /// Tokens; for mot, images; for lora-csgmv, chunk sizes [default: the standard ones]
     #[arg(long, visible_aliases = ["qlen", "chunk-sizes"], alias = "batch-sizes", num_args = 1.., value_delimiter = ',', value_name = "M")]
     batch_size: Vec<u32>,
-    /// Weight shapes for w8a8-block or mot, in place of a model's
-    #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NxK", value_parser = shape)]
-    shape: Vec<[u32; 2]>,
     /// vllm, sglang, vllm-omni or native [default: the one installed engine that has the family]
     #[arg(long)]
     engine: Option<Engine>,
@@ -43,15 +30,42 @@ pub struct Flags {
     #[arg(long, value_name = "I/N")]
     shard: Option<Shard>,
     #[command(flatten)]
-    sizes: Sizes,
-    #[command(flatten)]
-    families: GpuFamilies,
+    layers: Layers,
     #[command(flatten)]
     cpu: Cpu,
     #[command(flatten)]
     machine: Machine,
     #[command(flatten)]
+    compiling: Compiling,
+    #[command(flatten)]
     _idle: Idle,
+}
+
+#[derive(Args)]
+pub struct Model {
+    /// A hub id, a folder, a config file, or a preset such as Mixtral-8x7B, DeepSeek-V3, BAGEL-7B-MoT or Qwen3-30B-A3B
+    #[arg(long)]
+    model: Option<String>,
+    /// The number of ranks; also spelt -tp [default: 1]
+    #[arg(long, alias = "tp", alias = "tensor-parallel-size", value_name = "N")]
+    tp_size: Option<u32>,
+    /// Groups of ranks that experts are dealt out to. Equal to --tp-size, each rank has whole experts
+    #[arg(long, default_value_t = 1, value_name = "N")]
+    ep_size: u32,
+    /// auto, bf16, fp16 (float16), w16a16, fp8_w8a8 (float8), int8_w8a8, int8_w8a16 or int4_w4a16
+    #[arg(long, default_value = "auto")]
+    dtype: Precision,
+    /// Weight shapes for w8a8-block or mot, in place of a model's
+    #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NxK", value_parser = shape)]
+    shape: Vec<[u32; 2]>,
+}
+
+#[derive(Args)]
+pub struct Layers {
+    #[command(flatten)]
+    sizes: Sizes,
+    #[command(flatten)]
+    families: GpuFamilies,
 }
 
 #[derive(Args)]
@@ -180,14 +194,14 @@ struct Cpu {
 
 #[derive(Args)]
 #[command(next_help_heading = "Engine and machine")]
-struct Machine {
+pub struct Machine {
     /// An unpacked wheel or a source tree, in place of the installed engine
     #[arg(long, value_name = "DIR")]
     engine_path: Option<PathBuf>,
-    /// The interpreter that has Triton and the engine
-    #[arg(long, default_value = "python3", value_name = "PATH")]
-    python: PathBuf,
-    /// The GPU's name in file names. With it, `plan` and `compile` need no GPU
+    /// The interpreter that has Triton and the engine [default: that of tiletune's own environment, or python3]
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
+    /// The GPU's name in file names. With it, only `tune` and `bench` need a GPU
     #[arg(long, value_name = "NAME")]
     device_name: Option<String>,
     /// The version in SGLang's folder names [default: that of the Triton that compiles]
@@ -196,6 +210,10 @@ struct Machine {
     /// Where binaries are kept [default: ~/.cache/tiletune]
     #[arg(long, value_name = "DIR")]
     cache_dir: Option<PathBuf>,
+}
+
+#[derive(Args)]
+struct Compiling {
     /// Use only what `compile` left in the cache with this version of Triton
     #[arg(long, value_name = "X.Y.Z")]
     cached_triton: Option<String>,
@@ -226,16 +244,23 @@ struct Idle {
 
 impl Flags {
     pub fn job(self) -> Result<Job, Error> {
-        let mut job = Job::default();
-        (job.family, job.model, job.engine, job.dtype) = (self.family, self.model, self.engine, self.dtype);
-        (job.tp_size, job.ep_size, job.batch_sizes, job.shapes) =
-            (self.tp_size, self.ep_size, self.batch_size, self.shape);
+        let mut job = self.machine.job();
+        (job.family, job.engine, job.batch_sizes) = (self.family, self.engine, self.batch_size);
         (job.save_dir, job.seed, job.shard) = (self.save_dir, self.seed, self.shard);
-        self.sizes.apply(&mut job)?;
-        self.families.apply(&mut job);
+        self.model.apply(self.layers, &mut job)?;
         self.cpu.apply(&mut job);
-        self.machine.apply(&mut job);
+        let Compiling { cached_triton, jobs, trial_timeout } = self.compiling;
+        (job.cached_triton, job.compile_jobs, job.search.trial_timeout) = (cached_triton, jobs, trial_timeout);
         Ok(job)
+    }
+}
+
+impl Model {
+    pub fn apply(self, layers: Layers, job: &mut Job) -> Result<(), Error> {
+        (job.model, job.dtype, job.shapes) = (self.model, self.dtype, self.shape);
+        (job.tp_size, job.ep_size) = (self.tp_size, self.ep_size);
+        layers.families.apply(job);
+        layers.sizes.apply(job)
     }
 }
 
@@ -286,13 +311,11 @@ impl Cpu {
 }
 
 impl Machine {
-    fn apply(self, job: &mut Job) {
-        (job.engine_path, job.python, job.device_name) = (self.engine_path, self.python, self.device_name);
-        (job.triton_version, job.cached_triton, job.compile_jobs) =
-            (self.triton_version, self.cached_triton, self.jobs);
-        job.search.trial_timeout = self.trial_timeout;
-        if let Some(folder) = self.cache_dir {
-            job.cache_dir = folder;
-        }
+    pub fn job(self) -> Job {
+        let mut job = Job::default();
+        (job.engine_path, job.device_name, job.triton_version) =
+            (self.engine_path, self.device_name, self.triton_version);
+        (job.python, job.cache_dir) = (self.python.unwrap_or(job.python), self.cache_dir.unwrap_or(job.cache_dir));
+        job
     }
 }

@@ -1,5 +1,7 @@
 //! The output of `--json`.
 
+use std::path::Path;
+
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tiletune::{Entry, Family, Measurement, Replay, Report, TaskReport};
@@ -9,19 +11,32 @@ pub fn render(value: &impl Serialize) -> String {
 }
 
 pub fn report(report: &Report) -> String {
-    let results = report.tasks.iter().flat_map(|task| task.measurements.iter().map(move |each| result(task, each)));
-    let tasks = report.tasks.iter().map(|TaskReport { task, conditions, configs, rejections, .. }| {
-        joined(json!(task), json!({"conditions": conditions, "configs": configs, "rejections": rejections}))
-    });
-    render(&json!({
-        "elapsed_s": report.timeline.elapsed_s,
-        "results": results.collect::<Vec<_>>(),
-        "tasks": tasks.collect::<Vec<_>>(),
+    let run = json!({
         "skipped": report.plan.skipped,
-        "notes": report.plan.notes,
         "failures": report.failures().collect::<Vec<_>>(),
         "timeline": report.timeline,
-    }))
+    });
+    render(&joined(joined(json!({"elapsed_s": report.timeline.elapsed_s}), measured(report)), run))
+}
+
+/// What a save folder holds, and where its page was written.
+pub fn results(report: &Report, page: &Path) -> String {
+    render(&joined(measured(report), json!({"page": page.to_string_lossy()})))
+}
+
+fn measured(report: &Report) -> Value {
+    let results = report.tasks.iter().flat_map(|task| task.measurements.iter().map(move |each| result(task, each)));
+    let tasks = report.tasks.iter().map(|TaskReport { task, conditions, configs, rejections, ruled_out, .. }| {
+        let search =
+            json!({"conditions": conditions, "configs": configs, "rejections": rejections, "ruled_out": ruled_out});
+        joined(json!(task), search)
+    });
+    json!({
+        "results": results.collect::<Vec<_>>(),
+        "tasks": tasks.collect::<Vec<_>>(),
+        "totals": report.totals(),
+        "notes": report.plan.notes,
+    })
 }
 
 fn result(TaskReport { task, conditions, .. }: &TaskReport, measurement: &Measurement) -> Value {

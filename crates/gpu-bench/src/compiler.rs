@@ -98,6 +98,11 @@ impl Compiler {
         self.threads.len()
     }
 
+    /// The version and the file of the NVRTC that compiles.
+    pub fn nvrtc(&self) -> Result<(String, PathBuf), Error> {
+        self.shared.nvrtc().map(|nvrtc| (nvrtc.version(), nvrtc.file.clone()))
+    }
+
     /// What has been compiled so far.
     pub fn totals(&self) -> CompileTotals {
         self.shared.lock().totals

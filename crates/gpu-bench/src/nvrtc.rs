@@ -35,6 +35,7 @@ pub fn harness(
 }
 
 pub struct Nvrtc {
+    pub file: PathBuf,
     library: Library,
     /// NVRTC opens this by name, which outside the loader's path works only if it is already loaded.
     _builtins: Option<Library>,
@@ -48,9 +49,14 @@ impl Nvrtc {
         let named = |variable, below| env::var_os(variable).map(|root| Path::new(&root).join(below));
         let wheels =
             python_path.iter().flat_map(|site| ["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"].map(|at| site.join(at)));
+        // A conda environment keeps it in `lib`, above `lib/python3.x`.
+        let conda = python_path
+            .iter()
+            .filter_map(|site| Some(site.parent()?.to_owned()).filter(|above| above.ends_with("lib")));
         let folders = named("TILETUNE_NVRTC", "")
             .into_iter()
             .chain(wheels)
+            .chain(conda)
             .chain(
                 [named("CONDA_PREFIX", "lib"), named("CUDA_HOME", "lib64"), named("CUDA_PATH", "lib64")]
                     .into_iter()
@@ -72,7 +78,7 @@ impl Nvrtc {
         let beside = file.parent()?.read_dir().into_iter().flatten().flatten();
         let mut builtins =
             beside.filter(|entry| entry.file_name().to_string_lossy().starts_with("libnvrtc-builtins.so."));
-        Some(Self { library, _builtins: builtins.find_map(|entry| load(&entry.path())) })
+        Some(Self { file: file.to_owned(), library, _builtins: builtins.find_map(|entry| load(&entry.path())) })
     }
 
     /// Such as `13.0`.

@@ -136,6 +136,15 @@ impl Worker {
         Self(Place::InProcess(|| Box::new(crate::device::Server::default())))
     }
 
+    /// False for an executable that is missing, as in a build without the `cuda` feature.
+    pub fn is_installed(&self) -> bool {
+        match &self.0 {
+            Place::Executable(path) => path.exists(),
+            #[cfg(feature = "cuda")]
+            Place::InProcess(_) => true,
+        }
+    }
+
     pub(crate) fn start(&self) -> Result<Box<dyn Link>, Error> {
         match &self.0 {
             Place::Executable(path) => match Child::spawn(&mut Command::new(path)) {

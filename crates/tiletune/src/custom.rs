@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tiletune_tune::{Choice, Fingerprint, Journal, Problem, Settings, from_fn, search};
 
+use crate::report::Work;
 use crate::store::{self, Decision};
 use crate::{ConfigFile, Engine, Entry, Error, FileName, Measurement, Outcome, Space, Table};
 
@@ -88,16 +89,13 @@ impl Custom {
         let summary = search(space, &problems, &settings, &mut evaluator, &mut |_| ())?;
         let measurement = |choice: &Choice| {
             let entry = Entry::from_typed(&space.config(&choice.point))?;
-            Ok(Measurement::new(choice.batch_size, entry, choice.timing, [choice.default, None], (0.0, 0.0)))
+            Ok(Measurement::new(choice.batch_size, entry, choice.timing, choice.default, Work::default()))
         };
         let measurements = summary.choices.iter().map(measurement).collect::<Result<Vec<_>, Error>>()?;
         let table = ConfigFile::update(save_dir.join(file), self.name.format(), |file| {
             let table = file.table_mut(None)?;
             table.merge(measurements.iter().map(|each| (each.batch_size, each.config.clone())), []);
-            journal.note(
-                &fingerprint,
-                &Decision { section: None, effort: format!("{} configs", self.budget), measurements },
-            )?;
+            journal.note(&fingerprint, &Decision::new(None, &format!("{} configs", self.budget), measurements))?;
             Ok::<_, Error>(table.to_typed()?)
         })?;
         match summary.failed.first() {

@@ -1,4 +1,6 @@
 use std::error::Error as Cause;
+use std::io;
+use std::path::Path;
 
 /// What went wrong and what to do about it, in one line.
 #[derive(Debug, thiserror::Error)]
@@ -15,6 +17,11 @@ impl Error {
 
     pub(crate) fn usage(message: impl Into<String>) -> Self {
         Self { usage: true, ..Self::new(message) }
+    }
+
+    /// For `map_err`: what could not be done to which file.
+    pub(crate) fn io(action: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::new(format!("cannot {action} {}: {cause}", path.display()))
     }
 
     /// Whether the request itself is at fault, and not a model, a file or the machine.

@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-use tiletune_tunecfg::Engine;
+use tiletune_tunecfg::{Engine, FileName};
 
 use crate::Error;
 
@@ -46,6 +46,29 @@ impl Family {
             Self::W8a8Block => &[Engine::Vllm, Engine::Sglang, Engine::Native],
             Self::FusedMoe => &[Engine::Vllm, Engine::Sglang, Engine::Native],
             Self::CpuMoe => &[Engine::Native],
+        }
+    }
+
+    /// The family of an engine's file.
+    pub(crate) fn of(name: &FileName) -> Option<Self> {
+        match name {
+            FileName::FusedMoe { .. } => Some(Self::FusedMoe),
+            FileName::W8a8 { .. } => Some(Self::W8a8Block),
+            FileName::Lora { .. } => Some(Self::LoraCsgmv),
+            FileName::Mot { .. } => Some(Self::Mot),
+            _ => None,
+        }
+    }
+
+    /// The server's flag that makes it use this kernel, where it may prefer another.
+    pub(crate) fn selector(self, engine: Engine) -> Option<&'static str> {
+        match (self, engine) {
+            (Self::FusedMoe, Engine::Vllm) => Some("--moe-backend triton"),
+            (Self::FusedMoe, Engine::Sglang) => Some("--moe-runner-backend triton"),
+            (Self::W8a8Block, Engine::Vllm) => Some("--linear-backend triton"),
+            (Self::W8a8Block, Engine::Sglang) => Some("--fp8-gemm-backend triton"),
+            (Self::LoraCsgmv, Engine::Sglang) => Some("--lora-backend csgmv"),
+            _ => None,
         }
     }
 }

@@ -74,7 +74,7 @@ pub struct Job {
     pub triton_version: Option<String>,
     /// An unpacked wheel or a source tree, in place of the installed engine.
     pub engine_path: Option<PathBuf>,
-    /// The interpreter that has Triton.
+    /// The interpreter that has Triton. By default, that of the environment that holds this executable, else `python3`.
     pub python: PathBuf,
     /// Where binaries are kept.
     pub cache_dir: PathBuf,
@@ -186,6 +186,13 @@ impl fmt::Display for Shard {
     }
 }
 
+/// The interpreter of the Python environment that this executable is installed in, whether or not it is active.
+fn own_python() -> Option<PathBuf> {
+    let python = env::current_exe().ok()?.with_file_name("python3");
+    let prefix = python.parent()?.parent()?;
+    (python.exists() && ["pyvenv.cfg", "conda-meta"].iter().any(|mark| prefix.join(mark).exists())).then_some(python)
+}
+
 impl Default for Job {
     fn default() -> Self {
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -219,7 +226,7 @@ impl Default for Job {
             device_name: None,
             triton_version: None,
             engine_path: None,
-            python: "python3".into(),
+            python: own_python().unwrap_or("python3".into()),
             cache_dir: caches.unwrap_or_else(env::temp_dir).join("tiletune"),
             cached_triton: None,
             compile_jobs: None,

@@ -6,7 +6,7 @@
 //! | Launch a native GPU kernel | `native` | `cuda` |
 //! | Run the CPU expert layer | `cpu_moe` | `tuner`, the default |
 //! | Tune a kernel of your own | `Custom` | `tuner` |
-//! | Do what the `tiletune` command does | `Job`, with `plan`, `tune` and `bench` | `tuner` |
+//! | Do what the `tiletune` command does | `Job`, with `plan`, `tune`, `check`, `install`, `results` and the rest | `tuner` |
 //!
 //! # Looking a config up
 //!
@@ -31,13 +31,19 @@ mod check;
 #[cfg(feature = "tuner")]
 mod custom;
 #[cfg(feature = "tuner")]
+mod doctor;
+#[cfg(feature = "tuner")]
 mod error;
 #[cfg(feature = "tuner")]
 mod families;
 #[cfg(feature = "tuner")]
 mod family;
 #[cfg(feature = "tuner")]
+mod install;
+#[cfg(feature = "tuner")]
 mod job;
+#[cfg(feature = "tuner")]
+mod lookup;
 #[cfg(feature = "tuner")]
 mod machine;
 #[cfg(feature = "tuner")]
@@ -55,48 +61,44 @@ mod replay;
 #[cfg(feature = "tuner")]
 mod report;
 #[cfg(feature = "tuner")]
+mod results;
+#[cfg(feature = "tuner")]
 mod run;
 #[cfg(feature = "tuner")]
 mod store;
+#[cfg(feature = "tuner")]
+mod totals;
 
-#[cfg(feature = "tuner")]
-pub use check::{Checked, Level, Problem, check};
-#[cfg(feature = "tuner")]
-pub use custom::Custom;
-#[cfg(feature = "tuner")]
-pub use error::Error;
-#[cfg(feature = "tuner")]
-pub use family::Family;
-#[cfg(feature = "tuner")]
-pub use job::{CpuOptions, Job, LoraOptions, Search, Shard};
-#[cfg(feature = "tuner")]
-pub use merge::{Merged, merge};
-#[cfg(feature = "tuner")]
-pub use planner::{Plan, Skipped, Task, plan};
-#[cfg(feature = "tuner")]
-pub use precision::Precision;
 #[cfg(feature = "ray")]
 pub use ray::Ray;
-#[cfg(feature = "tuner")]
-pub use replay::replay;
-#[cfg(feature = "tuner")]
-pub use report::{Event, Measurement, Report, TaskReport, Timeline};
-#[cfg(feature = "tuner")]
-pub use run::{bench, compile, tune};
-#[cfg(feature = "tuner")]
-pub use tiletune_cpu_moe::{self as cpu_moe, Path as CpuPath, Quant as CpuQuant};
-#[cfg(feature = "tuner")]
-pub use tiletune_gpu_bench::Worker;
 #[cfg(feature = "cuda")]
 pub use tiletune_gpu_bench::serve;
-#[cfg(feature = "tuner")]
-pub use tiletune_shapes::Overrides;
-#[cfg(feature = "tuner")]
-pub use tiletune_space::{Estimate, NativePath as GpuPath, Rejection, Space};
-#[cfg(feature = "tuner")]
-pub use tiletune_tune::{Outcome, Replay, ReplayChoice, Timing};
 pub use tiletune_tunecfg::{
     Catalog, ConfigFile, Dtype, Engine, Entry, Error as FileError, FileName, LoraKernel, Section, Table, Tuned,
+};
+#[cfg(feature = "tuner")]
+pub use {
+    check::{Checked, Level, Problem, check},
+    custom::Custom,
+    doctor::{Diagnosis, Part, Readiness, doctor},
+    error::Error,
+    family::Family,
+    install::{Action, Change, Confirmed, InstallOptions, Installed, install, uninstall},
+    job::{CpuOptions, Job, LoraOptions, Search, Shard},
+    lookup::{Lookup, lookups},
+    merge::{Merged, merge},
+    planner::{Plan, Skipped, Task, plan},
+    precision::Precision,
+    replay::replay,
+    report::{Event, Measurement, Report, TaskReport, Timeline},
+    results::results,
+    run::{bench, compile, tune},
+    tiletune_cpu_moe::{self as cpu_moe, Path as CpuPath, Quant as CpuQuant},
+    tiletune_gpu_bench::Worker,
+    tiletune_shapes::Overrides,
+    tiletune_space::{Estimate, NativePath as GpuPath, Rejection, Space},
+    tiletune_tune::{Outcome, Replay, ReplayChoice, Timing},
+    totals::Totals,
 };
 
 /// The tables in the project's `configs/` folder. Add a save folder of your own with [`Catalog::with_folder`].

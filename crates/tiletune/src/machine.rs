@@ -26,7 +26,7 @@ impl<'a> Machine<'a> {
         Self { job, python: OnceLock::new(), gpus: OnceLock::new() }
     }
 
-    fn python(&self) -> Result<&Python, Error> {
+    pub fn python(&self) -> Result<&Python, Error> {
         let probe = || Python::probe(&self.job.python, &self.job.cache_dir).map_err(|error| error.to_string());
         self.python.get_or_init(probe).as_ref().map_err(Error::new)
     }
@@ -59,6 +59,15 @@ impl<'a> Machine<'a> {
         // An engine that was asked for by name may be a bare folder of its source files.
         let bare = || (path.ends_with(name) || self.job.engine == Some(engine)).then(|| path.clone());
         nested.or_else(bare).ok_or_else(|| Error::new(format!("{} holds no {engine}", path.display())))
+    }
+
+    /// The version of an engine, if pip or its wheel has left one beside its package.
+    pub fn release(&self, engine: Engine) -> Option<String> {
+        let prefix = format!("{}-", engine.package()?);
+        let mut beside = self.package(engine).ok()?.parent()?.read_dir().ok()?.flatten();
+        beside.find_map(|entry| {
+            Some(entry.file_name().to_str()?.strip_prefix(&prefix)?.strip_suffix(".dist-info")?.to_owned())
+        })
     }
 
     /// The engine to tune a GPU family on. The inner error is why there is none.
@@ -94,6 +103,15 @@ impl<'a> Machine<'a> {
         self.gpus.get_or_init(find).as_ref().map_err(Error::new)
     }
 
+    /// Every visible GPU, in words.
+    pub fn gpu_names(&self) -> Result<String, Error> {
+        let Gpus { limits, unused, others } = self.gpus()?;
+        let (count, (major, minor)) =
+            (unused.lock().unwrap_or_else(PoisonError::into_inner).len(), limits.compute_capability);
+        let alike = format!("{count} x {}, SM {major}.{minor}, {} GiB", limits.name, limits.memory_bytes >> 30);
+        Ok([&[alike], &others[..]].concat().join("; "))
+    }
+
     /// The GPUs to work on, and the names of those that are of another kind.
     pub fn take_gpus(&self) -> Result<(Vec<Gpu>, &[String]), Error> {
         let gpus = self.gpus()?;
@@ -118,10 +136,15 @@ pub fn nominal(name: &str) -> GpuLimits {
         (&["A100", "A800", "A30"], (8, 0), 163),
         (&["A10", "A10G", "A40", "A5000", "A6000", "3090"], (8, 6), 99),
         (&["L4", "L20", "L40", "L40S", "4090", "ADA"], (8, 9), 99),
-        (&["B200", "GB200"], (10, 0), 227),
-        (&["5090"], (12, 0), 99),
+        (&["B200", "GB200", "B300", "GB300"], (10, 0), 227),
+        (&["5090", "PRO", "GB10"], (12, 0), 99),
     ];
-    let upper = name.to_uppercase();
+    // vllm-omni's names have no separators, as in `H10080GBHBM3`.
+    let upper =
+        ["H100", "H200", "A100"].iter().fold(name.to_uppercase(), |name, model| match name.strip_prefix(model) {
+            Some(rest) => format!("{model} {rest}"),
+            None => name,
+        });
     let named = |models: &[&str]| upper.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| models.contains(&word));
     let (capability, shared_kib) =
         KINDS.iter().find(|kind| named(kind.0)).map_or(((0, 0), 48), |kind| (kind.1, kind.2));

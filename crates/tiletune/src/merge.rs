@@ -1,19 +1,16 @@
 //! Joining the save folders of several runs or shards.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::{Component, Path, PathBuf};
-use std::{fs, io};
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use serde_json::json;
 use tiletune_tune::Journal;
-use tiletune_tunecfg::{ConfigFile, Engine, FileName, Section};
+use tiletune_tunecfg::{ConfigFile, Section};
 
 use crate::Error;
-use crate::store::{self, Decided, Decision, JOURNALS};
+use crate::store::{self, Decided, Decision};
 
-/// Config files lie at most this far below a save folder.
-const DEEPEST: usize = 2;
 /// Measurements that differ in one of these do not share a table.
 const MUST_AGREE: [&str; 5] = ["device", "kernel", "triton", "nvrtc", "shape"];
 
@@ -35,13 +32,7 @@ pub struct Merged {
 /// measured to replace it. Measurements from different devices,
 /// kernel sources or compilers are never mixed in one file.
 pub fn merge(sources: &[PathBuf], save_dir: &Path) -> Result<Vec<Merged>, Error> {
-    let mut listed = Vec::new();
-    for source in sources {
-        let mut files = BTreeSet::new();
-        list(source, Path::new(""), &mut files)
-            .map_err(|cause| Error::new(format!("cannot read {}: {cause}", source.display())))?;
-        listed.push((source, files));
-    }
+    let listed = sources.iter().map(|source| Ok((source, store::files(source)?))).collect::<Result<Vec<_>, Error>>()?;
     let merge_all = |file: &PathBuf| {
         let mut merged = Merged { file: file.clone(), measured: 0, failures: Vec::new() };
         for (source, _) in listed.iter().filter(|(_, files)| files.contains(file)) {
@@ -53,29 +44,6 @@ pub fn merge(sources: &[PathBuf], save_dir: &Path) -> Result<Vec<Merged>, Error>
         merged
     };
     Ok(listed.iter().flat_map(|(_, files)| files).collect::<BTreeSet<_>>().into_iter().map(merge_all).collect())
-}
-
-/// Adds the files below `root/folder` that have some engine's name for a config file.
-pub(crate) fn list(root: &Path, folder: &Path, files: &mut BTreeSet<PathBuf>) -> io::Result<()> {
-    for entry in fs::read_dir(root.join(folder))? {
-        let name = entry?.file_name();
-        let path = folder.join(&name);
-        if root.join(&path).is_dir() {
-            if path != Path::new(JOURNALS) && path.components().count() <= DEEPEST {
-                list(root, &path, files)?;
-            }
-        } else if could_be_saved(&path) {
-            files.insert(path);
-        }
-    }
-    Ok(())
-}
-
-/// Whether a relative path stays in its folder, and ends in some engine's name for a config file.
-pub(crate) fn could_be_saved(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    path.components().all(|part| matches!(part, Component::Normal(_)))
-        && Engine::ALL.iter().any(|&engine| FileName::parse(engine, &name).is_ok())
 }
 
 /// A measured entry, and the section that it is in.
@@ -113,7 +81,7 @@ pub(crate) fn merge_file(source: &Path, save_dir: &Path, file: &Path) -> Result<
             let entry = ours.table(section.as_ref()).and_then(|table| table.get(kept.measurement.batch_size));
             if entry == Some(&kept.measurement.config) && known.insert(place(held)) {
                 let (section, measurements) = (place(held).0, vec![kept.measurement.clone()]);
-                journal.note(&kept.fingerprint, &Decision { section, effort: kept.effort.clone(), measurements })?;
+                journal.note(&kept.fingerprint, &Decision::new(section, &kept.effort, measurements))?;
             }
         }
         if let Some(version) =

@@ -47,6 +47,25 @@ pub struct Task {
     pub count: Option<u32>,
     /// The task in a few words.
     pub title: String,
+    /// The model and its layout, in a few words.
+    #[serde(default)]
+    pub model: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) whole: Option<Whole>,
+}
+
+/// The tasks that together are all of a model's layers of one family, on one rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Whole {
+    id: String,
+    pub parts: usize,
+}
+
+impl Task {
+    /// Whether it is the second table of an expert layer.
+    pub(crate) fn is_down(&self) -> bool {
+        self.shape.get("down").is_some_and(|down| down == true)
+    }
 }
 
 /// A family that is not tuned.
@@ -98,7 +117,7 @@ pub(crate) type Unit = Vec<Planned>;
 /// The plan and its units. If they will be `measured`, GPU families need a real GPU.
 pub(crate) fn lay_out(job: &Job, machine: &Machine, measured: bool) -> Result<(Plan, Vec<Unit>), Error> {
     job.validate()?;
-    let mut planner = Planner { job, machine, measured, plan: Plan::default(), units: Vec::new() };
+    let mut planner = Planner { job, machine, measured, label: None, plan: Plan::default(), units: Vec::new() };
     let (model, parallel) = planner.model()?;
     for &family in job.family.as_ref().map_or(Family::ALL, std::slice::from_ref) {
         match planner.family(family, model.as_ref(), parallel)? {
@@ -122,6 +141,8 @@ struct Planner<'a> {
     job: &'a Job,
     machine: &'a Machine<'a>,
     measured: bool,
+    /// See [`Task::model`].
+    label: Option<String>,
     plan: Plan,
     units: Vec<Unit>,
 }
@@ -154,7 +175,12 @@ impl Planner<'_> {
         let model = model.map(|model| precision::requantise(model, job)).transpose()?;
         model.iter().flat_map(Model::notes).for_each(|note| self.note(note));
         let parallel = Parallel::new(tp_size.unwrap_or(job.ep_size), job.ep_size);
-        Ok((model, parallel.map_err(|error| Error::usage(error.to_string()))?))
+        let parallel = parallel.map_err(|error| Error::usage(error.to_string()))?;
+        self.label = model.as_ref().map(|model| {
+            let experts = if job.ep_size > 1 { format!(", EP {}", job.ep_size) } else { String::new() };
+            format!("{} at TP {}{experts}", model.name(), parallel.tp())
+        });
+        Ok((model, parallel))
     }
 
     /// Adds a family's units. The inner error is a reason to skip it; the outer one ends the job.
@@ -207,7 +233,22 @@ impl Planner<'_> {
             let unit = unit.collect::<Result<Unit, _>>()?;
             self.add(unit);
         }
+        self.join(family);
         Ok(Ok(()))
+    }
+
+    /// Marks a family's tasks as a whole, unless they are alternatives: ranks with different numbers of experts, or one
+    /// CPU layer in several formats.
+    fn join(&mut self, family: Family) {
+        let planned = self.units.iter_mut().flatten().map(|planned| &mut planned.task);
+        let mut tasks: Vec<_> = planned.filter(|task| task.family == family).collect();
+        let differ = |key| tasks.iter().any(|task| task.shape.get(key) != tasks[0].shape.get(key));
+        if differ("quant") || self.job.ep_size > 1 && differ("E") {
+            return;
+        }
+        let facts: Vec<_> = tasks.iter().map(|task| (&task.model, &task.file, &task.shape, task.count)).collect();
+        let whole = Whole { id: tiletune_gpu_bench::digest(format!("{facts:?}").as_bytes()), parts: tasks.len() };
+        tasks.iter_mut().for_each(|task| task.whole = Some(whole.clone()));
     }
 
     fn planned(&mut self, family: Family, engine: Engine, device: &str, draft: Draft) -> Result<Planned, Error> {
@@ -227,17 +268,22 @@ impl Planner<'_> {
         }
         batch_sizes.sort_unstable();
         batch_sizes.dedup();
-        match (name.folder_variable(engine), engine.package()) {
-            (Some(variable), _) => {
-                self.note(format!("{engine} reads {family} files from the folder that {variable} names"))
-            }
-            (None, Some(_)) => {
-                self.note(format!("{engine} reads {family} files only from its own package, so copy them there"))
-            }
-            (None, None) => {}
+        if let Some(flag) = family.selector(engine) {
+            self.note(format!("{engine} may prefer another kernel; it uses the {family} files with {flag}"));
         }
         let file = name.path(engine, device, triton_version.as_deref())?;
-        let task = Task { family, engine, file, shape, batch_sizes, layers, count, title };
+        let task = Task {
+            family,
+            engine,
+            file,
+            shape,
+            batch_sizes,
+            layers,
+            count,
+            title,
+            model: self.label.clone(),
+            whole: None,
+        };
         Ok(Planned { task, backend, device: device.to_owned(), triton_version })
     }
 

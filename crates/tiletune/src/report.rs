@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use tiletune_tune::Fingerprint;
 
 use crate::{Entry, Plan, Task, Timing};
 
@@ -34,7 +35,8 @@ pub enum Event<'a> {
     Warning(String),
 }
 
-/// The result of [`tune`](crate::tune), [`bench`](crate::bench) or [`compile`](crate::compile).
+/// The result of [`tune`](crate::tune), [`bench`](crate::bench) or [`compile`](crate::compile), or what
+/// [`results`](crate::results()) reads from a save folder.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -67,14 +69,26 @@ pub struct TaskReport {
     pub configs: usize,
     /// How many trials were not timed, by reason.
     pub rejections: BTreeMap<String, usize>,
+    /// How many configs the space rules out untried at the largest batch size, by reason.
+    #[serde(default)]
+    pub ruled_out: BTreeMap<String, usize>,
     /// What could not be done.
     pub failures: Vec<String>,
 }
 
 impl TaskReport {
     pub(crate) fn new(task: &Task) -> Self {
-        let (conditions, rejections) = Default::default();
-        Self { task: task.clone(), conditions, measurements: Vec::new(), configs: 0, rejections, failures: Vec::new() }
+        let (conditions, measurements, configs, rejections, ruled_out, failures) = Default::default();
+        Self { task: task.clone(), conditions, measurements, configs, rejections, ruled_out, failures }
+    }
+
+    pub(crate) fn set_conditions(&mut self, fingerprint: &Fingerprint) {
+        self.conditions = fingerprint.iter().map(|(name, fact)| (name.into(), fact.into())).collect();
+    }
+
+    /// A rival's time over the tuned one, by geometric mean over the batch sizes at which it ran.
+    pub fn gain_over(&self, rival: impl Fn(&Measurement) -> Option<f64>) -> Option<f64> {
+        geometric_mean(self.measurements.iter().filter_map(|each| Some(rival(each)? / each.time_us)))
     }
 }
 
@@ -98,6 +112,12 @@ pub struct Measurement {
     pub default_us: Option<f64>,
     /// The time of the entry that the engine had before, or ships, if there was one and it ran.
     pub previous_us: Option<f64>,
+    /// The time of the entry that the engine ships, if there is one and it took part.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shipped_us: Option<f64>,
+    /// The least time that a GPU's peak rates allow. A processor states none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub floor_us: Option<f64>,
     /// The time of the entry from [`Job::against`](crate::Job::against).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub against_us: Option<f64>,
@@ -107,15 +127,17 @@ pub struct Measurement {
     pub gop_per_s: f64,
 }
 
+/// What one call must do.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    pub bytes: f64,
+    pub operations: f64,
+    pub floor_us: Option<f64>,
+}
+
 impl Measurement {
-    /// From the timings of a tuned config, the default and the previous entry, and the bytes and operations of a call.
-    pub(crate) fn new(
-        batch_size: u32,
-        config: Entry,
-        timing: Timing,
-        [default, previous]: [Option<Timing>; 2],
-        (bytes, operations): (f64, f64),
-    ) -> Self {
+    /// A tuned config's timing beside the default's, with no other rival.
+    pub(crate) fn new(batch_size: u32, config: Entry, timing: Timing, default: Option<Timing>, work: Work) -> Self {
         Self {
             batch_size,
             config,
@@ -124,12 +146,19 @@ impl Measurement {
             spread_us: timing.spread_us,
             error: timing.error,
             default_us: default.map(|timing| timing.median_us),
-            previous_us: previous.map(|timing| timing.median_us),
+            previous_us: None,
+            shipped_us: None,
             against_us: None,
-            gb_per_s: bytes / timing.median_us / 1e3,
-            gop_per_s: operations / timing.median_us / 1e3,
+            floor_us: work.floor_us,
+            gb_per_s: work.bytes / timing.median_us / 1e3,
+            gop_per_s: work.operations / timing.median_us / 1e3,
         }
     }
+}
+
+pub(crate) fn geometric_mean(ratios: impl Iterator<Item = f64>) -> Option<f64> {
+    let logs: Vec<f64> = ratios.map(f64::ln).collect();
+    (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp())
 }
 
 /// Where a run's time went, in seconds. With several GPUs, their parts are added up.

@@ -3,27 +3,60 @@
 //! A decision goes into the journal before it goes into the file. So a run that dies between the two loses nothing,
 //! and an entry counts as measured only while it equals the journal's latest decision.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 use tiletune_tune::{Fingerprint, Journal};
-use tiletune_tunecfg::{ConfigFile, Entry, FileName, Layout, Section, Table};
+use tiletune_tunecfg::{ConfigFile, Engine, Entry, FileName, Layout, Section, Table};
 
 use crate::planner::Planned;
-use crate::{Error, Job, Measurement};
+use crate::{Error, Job, Measurement, Task};
 
 /// The save folder's subfolder for journals, which mirrors the rest.
 pub const JOURNALS: &str = "journal";
+/// Config files lie at most this far below a save folder.
+const DEEPEST: usize = 2;
 
 pub fn journal_path(save_dir: &Path, file: &Path) -> PathBuf {
     save_dir.join(JOURNALS).join(file).with_extension("jsonl")
 }
 
 pub fn create(save_dir: &Path) -> Result<(), Error> {
-    std::fs::create_dir_all(save_dir).map_err(|cause| {
+    fs::create_dir_all(save_dir).map_err(|cause| {
         Error::new(format!("cannot create {}: {cause}; choose another --save-dir", save_dir.display()))
     })
+}
+
+/// The config files of a save folder, by relative path.
+pub fn files(save_dir: &Path) -> Result<BTreeSet<PathBuf>, Error> {
+    let mut files = BTreeSet::new();
+    list(save_dir, Path::new(""), &mut files).map_err(Error::io("read", save_dir))?;
+    Ok(files)
+}
+
+/// Adds the files below `root/folder` that have some engine's name for a config file.
+fn list(root: &Path, folder: &Path, files: &mut BTreeSet<PathBuf>) -> io::Result<()> {
+    for entry in fs::read_dir(root.join(folder))? {
+        let name = entry?.file_name();
+        let path = folder.join(&name);
+        if root.join(&path).is_dir() {
+            if path != Path::new(JOURNALS) && path.components().count() <= DEEPEST {
+                list(root, &path, files)?;
+            }
+        } else if could_be_saved(&path) {
+            files.insert(path);
+        }
+    }
+    Ok(())
+}
+
+/// Whether a relative path stays in its folder, and ends in some engine's name for a config file.
+pub fn could_be_saved(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    path.components().all(|part| matches!(part, Component::Normal(_)))
+        && Engine::ALL.iter().any(|&engine| FileName::parse(engine, &name).is_ok())
 }
 
 /// A journal's note of what one search chose.
@@ -34,6 +67,21 @@ pub struct Decision {
     /// How hard the search tried.
     pub effort: String,
     pub measurements: Vec<Measurement>,
+    /// What the table was tuned for. A model that finds it settled already notes only this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+    /// The engine's version. It is no part of the fingerprint, as a release that keeps the kernel keeps its times.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub release: Option<String>,
+    /// See [`TaskReport::ruled_out`](crate::TaskReport::ruled_out).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ruled_out: Option<BTreeMap<String, usize>>,
+}
+
+impl Decision {
+    pub fn new(section: Option<String>, effort: &str, measurements: Vec<Measurement>) -> Self {
+        Self { section, effort: effort.into(), measurements, task: None, release: None, ruled_out: None }
+    }
 }
 
 /// The latest decision at one key of a table.
@@ -166,19 +214,27 @@ impl<'a> Sheet<'a> {
         &self,
         journal: &Journal,
         fingerprint: &Fingerprint,
-        effort: &str,
-        new: &[Measurement],
+        decision: Decision,
         old: &[Measurement],
     ) -> Result<(), Error> {
         let (task, name, section) = (&self.planned.task, self.layout.file_name(), self.layout.section());
+        let decision =
+            Decision { section: section.as_ref().map(Section::to_string), task: Some(task.clone()), ..decision };
+        let new = &decision.measurements;
         let mut sizes = self.layout.standard_batch_sizes();
         sizes.extend(self.tables.shipped.iter().flat_map(Table::batch_sizes));
         ConfigFile::update(self.job.save_dir.join(&task.file), name.format(), |file| {
             // Under the file's lock, so that journal and file agree on who came last.
             self.check_owner(journal, file.table(section.as_ref()), fingerprint)?;
-            if !new.is_empty() {
-                let section = section.as_ref().map(Section::to_string);
-                journal.note(fingerprint, &Decision { section, effort: effort.into(), measurements: new.into() })?;
+            let names_model = |(at, known): &(Fingerprint, Decision)| {
+                at == fingerprint
+                    && known
+                        .task
+                        .as_ref()
+                        .is_some_and(|known| (&known.model, &known.whole) == (&task.model, &task.whole))
+            };
+            if !new.is_empty() || !journal.notes()?.iter().any(names_model) {
+                journal.note(fingerprint, &decision)?;
             }
             if name.takes_triton_version(task.engine) {
                 file.set_triton_version(fingerprint.get("triton"));

@@ -12,6 +12,11 @@ use crate::Error;
 const LOCK_NAME: &str = ".tiletune.lock";
 const TEMPORARY_NAME: &str = ".tiletune.tmp";
 
+/// Gives a file new contents in one step, as a config file gets them, and makes any missing folder.
+pub fn replace_file(path: &Path, contents: &[u8]) -> Result<(), Error> {
+    FolderLock::around(path)?.replace(path, contents)
+}
+
 /// The sole right to write config files in one folder. The system releases it if the process dies.
 ///
 /// The lock is on a file and not on the folder itself, because only that reaches other hosts over NFS.

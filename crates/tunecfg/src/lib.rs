@@ -35,6 +35,7 @@ mod name;
 mod parse;
 mod table;
 
+pub use atomic::replace_file;
 pub use catalog::{Catalog, Tuned};
 pub use engine::Engine;
 pub use entry::Entry;

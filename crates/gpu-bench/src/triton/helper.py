@@ -38,6 +38,7 @@ def probe() -> Json:
     stated = triton and re.search(r"__version__ = ['\"](.+?)['\"]", (triton / "__init__.py").read_text("utf-8"))
     folders = {name: package_folder(name) for name in ("vllm", "sglang", "vllm_omni")}
     return {
+        "version": sys.version.split()[0],
         "triton_version": stated.group(1) if stated else None,
         "packages": {name: str(folder) for name, folder in folders.items() if folder},
         "search_path": [entry for entry in sys.path if os.path.isdir(entry)],

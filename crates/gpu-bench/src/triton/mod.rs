@@ -31,6 +31,7 @@ struct Installed {
     triton_version: Option<String>,
     packages: BTreeMap<String, PathBuf>,
     search_path: Vec<PathBuf>,
+    version: String,
 }
 
 /// Kernels cut out of an engine's file, with all that they use.
@@ -72,6 +73,11 @@ impl Python {
     /// The version of Triton, if it is installed.
     pub fn triton_version(&self) -> Option<&str> {
         self.installed.triton_version.as_deref()
+    }
+
+    /// Its own version.
+    pub fn version(&self) -> &str {
+        &self.installed.version
     }
 
     /// The folder of `vllm`, `sglang` or `vllm_omni`, if it is installed.

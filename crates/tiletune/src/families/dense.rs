@@ -60,14 +60,6 @@ pub fn w8a8(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
         return Err(Error::usage(format!("{} tokens by {n} outputs are too many for one launch", job.most_tokens())));
     }
     let block = job.block_shape.or(own_block).unwrap_or([128, 128]);
-    let selector = match scope.engine {
-        Engine::Sglang => {
-            Some("SGLang prefers DeepGEMM for most block shapes; it uses the W8A8 files with --fp8-gemm-backend triton")
-        }
-        Engine::Vllm => Some("vLLM prefers other W8A8 kernels; it uses the W8A8 files with --linear-backend triton"),
-        _ => None,
-    };
-    scope.notes.extend(selector.map(str::to_owned));
 
     let draft = |([n, k], layer): Shape| {
         let (mut kernel, title) = (W8a8::new(scope.engine, n, k), format!("{n}x{k}"));

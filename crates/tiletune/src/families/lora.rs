@@ -36,7 +36,7 @@ pub fn drafts(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
         Engine::Native => format!(
             "the native LoRA tables are keyed by tokens and serve every chunk size; the timed batches have chunks of {chunk_size}"
         ),
-        _ => "SGLang uses chunks over 16 only with --max-lora-chunk-size, and csgmv is its default --lora-backend".into(),
+        _ => "SGLang uses chunks over 16 only with --max-lora-chunk-size".into(),
     });
 
     let mut drafts = Vec::new();

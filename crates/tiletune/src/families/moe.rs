@@ -22,14 +22,6 @@ pub fn units(scope: &mut Scope) -> Result<Vec<Vec<Draft>>, Error> {
     if layers.is_empty() {
         return Err(Error::new(format!("{} has no experts; if it should, give --num-experts", model.name())));
     }
-    let selector = match scope.engine {
-        Engine::Sglang => {
-            Some("SGLang uses the MoE files with --moe-runner-backend triton, where that is not its own choice")
-        }
-        Engine::Vllm => Some("vLLM often prefers other MoE kernels; it uses the MoE files with --moe-backend triton"),
-        _ => None,
-    };
-    scope.notes.extend(selector.map(str::to_owned));
     layers.iter().map(|layer| unit(scope, layer)).collect()
 }
 

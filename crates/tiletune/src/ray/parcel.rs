@@ -73,9 +73,9 @@ pub fn pack(job: &Job, mut order: Order) -> Result<Vec<u8>, Error> {
         order.model = Some(Path::new(MODEL_DIR).join(own_name.unwrap_or_default()).to_string_lossy().into_owned());
     }
     let unreadable = |path: &Path, cause| Error::new(format!("cannot read {}: {cause}", path.display()));
-    let mut saved = BTreeSet::new();
-    merge::list(&job.save_dir, Path::new(""), &mut saved).map_err(|cause| unreadable(&job.save_dir, cause))?;
-    for file in saved.into_iter().flat_map(|file| [store::journal_path(Path::new(""), &file), file]) {
+    for file in
+        store::files(&job.save_dir)?.into_iter().flat_map(|file| [store::journal_path(Path::new(""), &file), file])
+    {
         files.push((Path::new(SAVE_DIR).join(&file), job.save_dir.join(file)));
     }
 
@@ -101,7 +101,7 @@ fn zipped(contents: &[(PathBuf, Vec<u8>)]) -> zip::result::ZipResult<Vec<u8>> {
 
 /// Merges a config file and its journal, as a job sent them, into the save folder.
 pub fn deliver(save_dir: &Path, file: &Path, [config, journal]: &[String; 2]) -> Result<(), Error> {
-    if !merge::could_be_saved(file) {
+    if !store::could_be_saved(file) {
         return Err(Error::new(format!("{file:?} is not the name of a config file in a save folder")));
     }
     let unwritable = |cause| Error::new(format!("cannot write a temporary copy of {}: {cause}", file.display()));

@@ -1,5 +1,6 @@
 //! What every back end does with a space and an evaluator: search and save, or time what is saved.
 
+use std::collections::BTreeMap;
 use std::fs;
 
 use serde::Serialize;
@@ -11,11 +12,14 @@ use tiletune_tune::{
 };
 
 use super::resume::{Losses, Resumed};
-use crate::store::{self, Sheet};
-use crate::{Entry, Error, Measurement, Table, TaskReport};
+use crate::report::Work;
+use crate::store::{self, Decision, Sheet};
+use crate::{Entry, Error, Measurement, Table, TaskReport, Timing};
 
 /// A search that loses more than one config in this many to the machine settles nothing.
 const TOLERABLE_LOSS: usize = 4;
+/// A larger space is not walked just to count what it rules out.
+const MOST_COUNTED: u64 = 200_000;
 
 /// A task's table, its space, and what its times hold for.
 pub struct Contest<'a, C> {
@@ -24,8 +28,7 @@ pub struct Contest<'a, C> {
     pub fingerprint: Fingerprint,
     /// The config to write for one of the space.
     pub written: &'a dyn Fn(u32, &C) -> C,
-    /// The bytes moved and operations done at a batch size.
-    pub work: &'a dyn Fn(u32) -> (f64, f64),
+    pub work: &'a dyn Fn(u32) -> Work,
 }
 
 /// The facts of a fingerprint that every task has.
@@ -102,23 +105,54 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
                 effort += ", disturbed";
             }
             for choice in &summary.choices {
-                let previous = choice.incumbent.filter(|_| sheet.tables.in_force().is_some());
-                let entry = self.entry(choice.batch_size, &choice.point)?;
-                new.push(Measurement::new(
-                    choice.batch_size,
-                    entry,
-                    choice.timing,
-                    [choice.default, previous],
-                    (self.work)(choice.batch_size),
-                ));
+                let size = choice.batch_size;
+                let problem =
+                    open.iter().find(|problem| problem.batch_size == size).expect("a choice answers a problem");
+                let finalists = [
+                    (&problem.incumbent, choice.incumbent),
+                    (&problem.default, choice.default),
+                    (&choice.point, Some(choice.timing)),
+                ];
+                let shipped = sheet.tables.shipped.as_ref().and_then(|table| self.point(table.lookup(size)?));
+                let shipped = finalists
+                    .into_iter()
+                    .find(|(point, _)| Some(*point) == shipped.as_ref())
+                    .and_then(|(_, timing)| timing);
+                new.push(Measurement {
+                    previous_us: us(choice.incumbent.filter(|_| sheet.tables.in_force().is_some())),
+                    shipped_us: us(shipped),
+                    ..Measurement::new(
+                        size,
+                        self.entry(size, &choice.point)?,
+                        choice.timing,
+                        choice.default,
+                        (self.work)(size),
+                    )
+                });
             }
+            report.ruled_out = self.ruled_out(open[open.len() - 1].batch_size);
             tally(&summary, report);
         }
         if !new.is_empty() || !old.is_empty() {
-            sheet.save(&journal, &self.fingerprint, &effort, &new, &old)?;
+            let ruled_out = (!new.is_empty()).then(|| report.ruled_out.clone());
+            let decision = Decision {
+                ruled_out,
+                release: report.conditions.get("release").cloned(),
+                ..Decision::new(None, &effort, new.clone())
+            };
+            sheet.save(&journal, &self.fingerprint, decision, &old)?;
         }
         report.measurements.extend(new.into_iter().chain(old));
         Ok(())
+    }
+
+    fn ruled_out(&self, batch_size: u32) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        let points = self.space.points().take_while(|_| self.space.size() <= MOST_COUNTED);
+        for reason in points.filter_map(|point| self.space.admit(&point, batch_size).err()) {
+            *counts.entry(reason.to_string()).or_default() += 1;
+        }
+        counts
     }
 
     /// Withdraws each choice that never met its incumbent, and says whether the others can count as settled.
@@ -156,10 +190,9 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
             return Ok(search(self.space, problems, settings, evaluator, progress)?);
         };
         let path = folder.join(crate::replay::landscape_name(&self.sheet.planned.task, problems));
-        let unwritable = |cause| Error::new(format!("cannot write {}: {cause}", path.display()));
-        fs::create_dir_all(folder).map_err(unwritable)?;
+        fs::create_dir_all(folder).map_err(Error::io("write", &path))?;
         let (landscape, summary) = Landscape::record(self.space, problems, settings, evaluator, progress)?;
-        fs::write(&path, landscape.to_csv()).map_err(unwritable)?;
+        fs::write(&path, landscape.to_csv()).map_err(Error::io("write", &path))?;
         Ok(summary)
     }
 
@@ -208,18 +241,14 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
             let outcome = |point: &Point| {
                 request.points.iter().zip(&outcomes).find(|(each, _)| *each == point).map(|(_, outcome)| outcome)
             };
-            let [default, previous, against] = rivals.map(|point| outcome(&point?)?.timing());
+            let [default, shipped, against] = rivals.map(|point| outcome(&point?)?.timing());
             match outcome(&own).map(|outcome| outcome.timing().ok_or(outcome.reason())) {
                 Some(Ok(timing)) => report.measurements.push(Measurement {
                     tuned,
-                    against_us: against.map(|timing| timing.median_us),
-                    ..Measurement::new(
-                        request.batch_size,
-                        entry,
-                        timing,
-                        [default, previous],
-                        (self.work)(request.batch_size),
-                    )
+                    previous_us: us(shipped),
+                    shipped_us: us(shipped),
+                    against_us: us(against),
+                    ..Measurement::new(request.batch_size, entry, timing, default, (self.work)(request.batch_size))
                 }),
                 Some(Err(reason)) => {
                     report.failures.push(format!("batch size {}: {}", request.batch_size, reason.unwrap_or_default()))
@@ -235,6 +264,10 @@ impl<C: Clone + Serialize + DeserializeOwned> Contest<'_, C> {
         let decided = journal.and_then(|journal| store::decided(&journal, self.sheet.layout.section().as_ref()));
         decided.is_ok_and(|decided| decided.contains_key(&batch_size))
     }
+}
+
+fn us(timing: Option<Timing>) -> Option<f64> {
+    timing.map(|timing| timing.median_us)
 }
 
 fn tally(summary: &Summary, report: &mut TaskReport) {

@@ -8,6 +8,7 @@ use tiletune_tune::{Evaluator, Fingerprint, Journal, Outcome, Request};
 use super::contest::{self, Contest};
 use super::{Mode, Station};
 use crate::planner::Planned;
+use crate::report::Work;
 use crate::store::Sheet;
 use crate::{Entry, Error, Event, TaskReport};
 
@@ -24,10 +25,9 @@ fn most_tokens(planned: &Planned) -> u32 {
     planned.task.batch_sizes.iter().copied().max().unwrap_or(1)
 }
 
-/// The bytes and operations of one call.
-fn work(task: &Task, tokens: u32) -> (f64, f64) {
+fn work(task: &Task, tokens: u32) -> Work {
     let in_a_second = task.rates(tokens, 1e6);
-    (1e9 * in_a_second.gb_per_s, 1e9 * in_a_second.gop_per_s)
+    Work { bytes: 1e9 * in_a_second.gb_per_s, operations: 1e9 * in_a_second.gop_per_s, floor_us: None }
 }
 
 /// The default with the job's tiling flags.
@@ -58,7 +58,7 @@ pub fn check(station: &Station, planned: &Planned, task: &Task) -> Result<f64, E
     }
     // A core of recent years streams about 15 GB and does about 300 billion operations a second.
     let call_s = |&tokens| {
-        let (bytes, operations) = work(task, tokens);
+        let Work { bytes, operations, .. } = work(task, tokens);
         f64::max(bytes / 15e9, operations / 300e9) / task.threads as f64
     };
     let setup_s = task.memory_bytes(most_tokens(planned)) as f64 / 1e9;
@@ -69,7 +69,7 @@ pub fn run(station: &mut Station, planned: &Planned, task: &Task, report: &mut T
     let (job, events, sizes) = (station.job, station.events, &planned.task.batch_sizes);
     let sheet = Sheet::open(job, planned, task, None)?;
     let fingerprint = fingerprint(&sheet, task);
-    report.conditions.extend(fingerprint.iter().map(|(name, fact)| (name.into(), fact.into())));
+    report.set_conditions(&fingerprint);
     let mut layers = Layers { task, most_tokens: most_tokens(planned), bench: None, preparing_s: 0.0 };
     let start = Instant::now();
 

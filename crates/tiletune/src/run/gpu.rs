@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use tiletune_gpu_bench::{Bench, Compiler, Kernel, Program, Target};
+use tiletune_gpu_bench::{Bench, Compiler, Kernel, Program, Source, Target};
 use tiletune_space::{Point, Rejection, Space};
 use tiletune_tune::{Journal, Problem, Settings};
 use tiletune_tunecfg::{FileName, Layout};
@@ -12,6 +12,7 @@ use super::contest::{self, Contest};
 use super::{Mode, Station};
 use crate::machine::nominal;
 use crate::planner::Planned;
+use crate::report::Work;
 use crate::store::{Sheet, Tables};
 use crate::{Engine, Entry, Error, Event, Table, TaskReport};
 
@@ -21,6 +22,7 @@ const COMPILED_AHEAD: usize = 24;
 /// A GPU task of any family.
 pub trait GpuTask: Send + Sync {
     fn layout(&self) -> &dyn Layout;
+    fn source(&self) -> Source;
     fn check(&self, station: &mut Station, planned: &Planned) -> Result<f64, Error>;
     fn run(&self, station: &mut Station, planned: &Planned, report: &mut TaskReport) -> Result<(), Error>;
 }
@@ -99,7 +101,7 @@ impl<K: Kernel + Layout + Clone> Engined<K> {
 
         let (written, work) = (&|size, config: &K::Config| kernel.entry(size, config), &|size| {
             let work = kernel.work(size);
-            (work.bytes, work.operations)
+            Work { bytes: work.bytes, operations: work.operations, floor_us: Some(work.floor_us(&gpu)) }
         });
         let space = kernel.space(program.target());
         let whole = Contest { sheet: &sheet, space: &space, fingerprint, written, work };
@@ -155,6 +157,10 @@ impl<K: Kernel + Layout + Clone> GpuTask for Engined<K> {
         &self.kernel
     }
 
+    fn source(&self) -> Source {
+        self.kernel.source()
+    }
+
     fn check(&self, station: &mut Station, planned: &Planned) -> Result<f64, Error> {
         self.with_ready(station, planned, |station, ready| {
             let Contest { sheet, space, fingerprint, .. } = ready.contest;
@@ -171,7 +177,10 @@ impl<K: Kernel + Layout + Clone> GpuTask for Engined<K> {
     fn run(&self, station: &mut Station, planned: &Planned, report: &mut TaskReport) -> Result<(), Error> {
         self.with_ready(station, planned, |station, ready| {
             let Ready { kernel, compiler, program, contest, problems, ref settings, beside } = ready;
-            report.conditions.extend(contest.fingerprint.iter().map(|(name, fact)| (name.into(), fact.into())));
+            report.set_conditions(&contest.fingerprint);
+            report
+                .conditions
+                .extend(station.machine.release(planned.task.engine).map(|release| ("release".into(), release)));
             let events = station.events;
             let tell = |phase: String, done| events(Event::Progress { task: &planned.task, phase, done });
             let Some(gpu) = &mut station.gpu else {

@@ -13,7 +13,10 @@ pub fn act(scenario: &Scenario, command: &str) {
     match command {
         "probe" => {
             let packages = json!({"vllm": folder().join("vllm")});
-            println!("{}", json!({"triton_version": scenario.triton, "packages": packages, "search_path": []}));
+            println!(
+                "{}",
+                json!({"version": "3.12.0", "triton_version": scenario.triton, "packages": packages, "search_path": []})
+            );
         }
         "lift" => {
             let parameter =

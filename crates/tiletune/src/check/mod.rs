@@ -1,13 +1,15 @@
 //! Whether an engine would find a config file, load it, and make sense of it. It needs no GPU and no engine.
 
+mod entry;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use serde_json::Value;
 use tiletune_tunecfg::STANDARD_BATCH_SIZES;
 
-use crate::{ConfigFile, Engine, Entry, Error, FileName, Table};
+use crate::{ConfigFile, Engine, Error, FileName, Table};
+use entry::Launcher;
 
 /// Below this many folders, a search for files is lost in a loop of links.
 const DEEPEST: usize = 16;
@@ -20,6 +22,13 @@ pub struct Checked {
     pub path: PathBuf,
     /// Empty if all is well.
     pub problems: Vec<Problem>,
+}
+
+impl Checked {
+    /// Whether any of its problems is an error.
+    pub fn has_errors(&self) -> bool {
+        self.problems.iter().any(|problem| problem.level == Level::Error)
+    }
 }
 
 /// Something that is wrong with a file.
@@ -47,9 +56,18 @@ pub enum Level {
 pub fn check(paths: &[PathBuf], engine: Engine) -> Result<Vec<Checked>, Error> {
     let mut files = Vec::new();
     for path in paths {
-        list(path, 0, &mut files).map_err(|cause| Error::new(format!("cannot read {}: {cause}", path.display())))?;
+        list(path, 0, &mut files).map_err(Error::io("read", path))?;
+    }
+    if files.is_empty() {
+        let paths: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+        return Err(Error::new(format!("there are no JSON files in {}", paths.join(", "))));
     }
     Ok(files.into_iter().map(|path| Checked { problems: problems(&path, engine), path }).collect())
+}
+
+/// The first reason why `engine` could not use a file.
+pub(crate) fn first_error(path: &Path, engine: Engine) -> Option<String> {
+    problems(path, engine).into_iter().find(|problem| problem.level == Level::Error).map(|problem| problem.message)
 }
 
 fn list(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
@@ -74,6 +92,9 @@ fn problems(path: &Path, engine: Engine) -> Vec<Problem> {
     if foreign || text.contains("backend=") || text.starts_with("N=") && !text.contains("dtype=fp8_w8a8,") {
         return vec![warning("it is named for a kernel that tiletune does not know, and was not checked".into())];
     }
+    if engine != Engine::Native && FileName::parse(Engine::Native, &text).is_ok() {
+        return vec![warning("it is for tiletune's own kernels; check it with --engine native".into())];
+    }
     let mut problems: Vec<_> = [name.as_ref().err(), file.as_ref().err()]
         .into_iter()
         .flatten()
@@ -86,7 +107,8 @@ fn problems(path: &Path, engine: Engine) -> Vec<Problem> {
             false => error(format!("{engine} loads it, but cannot use the value as a size: {quirk}")),
         }));
     }
-    let Ok((name, _)) = name else { return problems };
+    let Ok((name, device)) = name else { return problems };
+    problems.extend(misplaced(path, &name, engine, &device));
 
     let empty = file.tables().all(|(_, table)| table.is_empty());
     if !empty && file.format() != name.format() {
@@ -102,25 +124,44 @@ fn problems(path: &Path, engine: Engine) -> Vec<Problem> {
     if empty {
         problems.push(warning("it has no entries".into()));
     }
+    let launcher = Launcher::new(engine, &name, &device);
     for (section, table) in file.tables() {
         let at = |message: String| section.map_or_else(|| message.clone(), |section| format!("{section}: {message}"));
-        let faults =
-            table.iter().filter_map(|(size, entry)| Some(format!("entry {size} {}", fault(&name, engine, entry)?)));
-        problems.extend(faults.map(at).map(error));
+        let mut faults: Vec<((Level, String), Vec<String>)> = Vec::new();
+        for (size, entry) in table.iter() {
+            let Some(fault) = launcher.judge(size, section.map(|section| section.k), entry) else { continue };
+            match faults.iter_mut().find(|(known, _)| *known == fault) {
+                Some((_, sizes)) => sizes.push(size.to_string()),
+                None => faults.push((fault, vec![size.to_string()])),
+            }
+        }
+        problems.extend(faults.into_iter().map(|((level, reason), sizes)| Problem {
+            level,
+            message: at(format!("the entry at {} {reason}", sizes.join(", "))),
+        }));
         problems.extend(doubts(&name, table).map(at).map(warning));
     }
     problems
 }
 
-/// Why an entry would give wrong results. Only vLLM's MoE launcher cuts a K tile down to the scale block.
-fn fault(name: &FileName, engine: Engine, entry: &Entry) -> Option<String> {
-    let scale_k = match name {
-        FileName::W8a8 { block_shape, .. } => block_shape[1],
-        FileName::FusedMoe { block_shape, .. } if engine == Engine::Sglang => (*block_shape)?[1],
-        _ => return None,
+/// SGLang looks for some files only in folders that are named for a version of Triton.
+fn misplaced(path: &Path, name: &FileName, engine: Engine, device: &str) -> Option<Problem> {
+    let proper = name.path(engine, device, Some("0.0.0")).ok()?;
+    let versions = proper.parent()?.parent()?;
+    let path = std::path::absolute(path).ok()?;
+    let folder = path.parent().filter(|folder| folder.parent().is_some_and(|above| above.ends_with(versions)));
+    let version = folder.and_then(|folder| folder.file_name()?.to_str()?.strip_prefix("triton_"));
+    let Some(version) = version else {
+        let message = format!("{engine} looks for it only in a folder {}/triton_X_Y_Z", versions.display());
+        return Some(Problem { level: Level::Warning, message });
     };
-    let block_k = entry.get("BLOCK_SIZE_K").and_then(Value::as_u64).filter(|&size| size > scale_k.into())?;
-    Some(format!("has a K tile of {block_k} over a scale block of {scale_k}, which gives wrong results"))
+    let crashes =
+        matches!(name, FileName::FusedMoe { .. }) && version.split('_').any(|part| part.parse::<u32>().is_err());
+    let message = format!(
+        "the folder name {:?} is not all numbers, which crashes this loader of {engine}",
+        format!("triton_{version}")
+    );
+    crashes.then_some(Problem { level: Level::Error, message })
 }
 
 fn doubts(name: &FileName, table: &Table) -> impl Iterator<Item = String> {

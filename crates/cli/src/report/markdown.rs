@@ -1,0 +1,34 @@
+//! The table for a pull request.
+
+use tiletune::Report;
+
+use super::{SUMMARY_HEADER, conditions, headline, summary_row, totals_title};
+use crate::text::{list, ratio};
+
+/// Text that Markdown shows as it is, on one line.
+fn literal(text: &str) -> String {
+    let escaped = |c: char| match c {
+        _ if c.is_control() => " ".into(),
+        '<' => "&lt;".into(),
+        '&' => "&amp;".into(),
+        '\\' | '|' | '`' | '*' | '_' | '[' | ']' | '~' | '$' | '#' | '@' | ':' => format!("\\{c}"),
+        _ => c.to_string(),
+    };
+    text.chars().map(escaped).collect()
+}
+
+pub fn markdown(report: &Report) -> String {
+    let row = |cells: [String; 6]| format!("| {} |\n", list(cells.iter().map(|cell| literal(cell)), " | "));
+    let rows: String = report.tasks.iter().map(summary_row).map(row).collect();
+    let totals = report.totals().into_iter().map(|totals| {
+        format!("- {}: {} the default's speed.\n", literal(&totals_title(&totals)), ratio(Some(totals.gain())))
+    });
+    let conditions = conditions(report).into_iter().map(|(title, values)| format!("{title}: {}.", literal(&values)));
+    format!(
+        "{}\n\n{}|---|---|--:|--:|--:|---|\n{rows}\n{}- Gains are geometric means over batch sizes. {}\n",
+        headline(report),
+        row(SUMMARY_HEADER.map(String::from)),
+        totals.collect::<String>(),
+        list(conditions, " ")
+    )
+}

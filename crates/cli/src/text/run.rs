@@ -1,0 +1,140 @@
+//! Plans, and the results of runs.
+
+use tiletune::{Family, Job, Measurement, Plan, Replay, Report, TaskReport, Totals};
+
+use super::{HEADING, config, count, heading, is_level, key, list, paint, ratio, table, time};
+
+/// What was skipped and what was assumed.
+pub fn remarks(plan: &Plan) -> String {
+    let skipped = plan.skipped.iter().map(|skip| format!("skipped {}: {}\n", skip.family, skip.reason));
+    skipped.chain(plan.notes.iter().map(|note| format!("note: {note}\n"))).collect()
+}
+
+pub fn plan(plan: &Plan) -> String {
+    let task = |task: &tiletune::Task| {
+        format!("{}\n  file: {}\n  batch sizes: {}\n", heading(task), task.file.display(), list(&task.batch_sizes, " "))
+    };
+    plan.tasks.iter().map(task).collect()
+}
+
+/// A task's result in one line.
+pub fn outcome(report: &TaskReport) -> String {
+    let mut parts = Vec::new();
+    match report.gain_over(|each| each.default_us) {
+        Some(_) if report.measurements.iter().all(|each| !each.tuned && each.default_us == Some(each.time_us)) => {
+            parts.push("nothing is tuned yet, so the default was timed".to_owned());
+        }
+        Some(gain) if is_level(gain) => {
+            parts.push(format!("{gain:.2}x the default's speed, which was already about as good"))
+        }
+        Some(gain) => parts.push(format!("{gain:.2}x the default's speed")),
+        None => {}
+    }
+    parts.extend(report.gain_over(|each| each.previous_us).map(|gain| format!("{gain:.2}x the previous file's")));
+    parts.extend(report.gain_over(|each| each.against_us).map(|gain| format!("{gain:.3}x the rival's")));
+    parts.extend((report.configs > 0).then(|| count(report.configs, "config")));
+    parts.extend((!report.failures.is_empty()).then(|| "FAILED".to_owned()));
+    parts.join(", ")
+}
+
+fn task(report: &TaskReport, job: &Job) -> String {
+    let TaskReport { task, measurements, conditions, .. } = report;
+    let mut text = paint(HEADING, &heading(task));
+    text.extend(conditions.get("triton").map(|version| format!(", Triton {version}")));
+    text.extend(conditions.get("workload").filter(|what| !what.is_empty()).map(|what| format!("\n  timed: {what}")));
+    text += "\n";
+    if !measurements.is_empty() {
+        text += &format!("  file: {}\n{}", job.save_dir.join(&task.file).display(), times(report));
+    }
+    for (reason, trials) in &report.rejections {
+        text += &format!("  {}: {reason}\n", count(*trials, "trial"));
+    }
+    text + &format!("  {}\n", outcome(report))
+}
+
+fn times(TaskReport { task, measurements, .. }: &TaskReport) -> String {
+    type Column = (&'static str, fn(&Measurement) -> Option<String>);
+    fn us(us: Option<f64>) -> Option<String> {
+        us.map(time)
+    }
+    let mut columns: Vec<Column> = vec![
+        (key(task.family, task.engine), |each| Some(each.batch_size.to_string())),
+        ("default us", |each| us(each.default_us)),
+        ("previous us", |each| us(each.previous_us)),
+        ("rival us", |each| us(each.against_us)),
+        (if measurements.iter().any(|each| each.tuned) { "tuned us" } else { "us" }, |each| us(Some(each.time_us))),
+        ("spread", |each| Some(format!("{:.1}%", 100.0 * each.spread_us / each.time_us))),
+        ("gain", |each| Some(format!("{:.2}x", each.default_us? / each.time_us))),
+        ("error", |each| Some(format!("{:.4}", each.error))),
+        ("GB/s", |each| Some(format!("{:.1}", each.gb_per_s))),
+    ];
+    if task.family == Family::CpuMoe {
+        columns.push(("GOP/s", |each| Some(format!("{:.0}", each.gop_per_s))));
+        columns.push(("tokens/s", |each| Some(format!("{:.0}", 1e6 * f64::from(each.batch_size) / each.time_us))));
+    } else {
+        columns.push(("TFLOP/s", |each| Some(format!("{:.1}", each.gop_per_s / 1e3))));
+    }
+    columns.push(("config", |each| Some(config(&each.config) + if each.tuned { "" } else { " (not tuned)" })));
+    columns.retain(|(_, cell)| measurements.iter().any(|each| cell(each).is_some()));
+    let row = |each| columns.iter().map(|(_, cell)| cell(each).unwrap_or("-".into())).collect();
+    table(&columns.iter().map(|(name, _)| *name).collect::<Vec<_>>(), measurements.iter().map(row).collect(), 1)
+}
+
+fn whole_model(totals: &Totals) -> String {
+    let row = |(size, &[default, tuned]): (&u32, &[f64; 2])| {
+        vec![
+            size.to_string(),
+            format!("{:.3}", default / 1e3),
+            format!("{:.3}", tuned / 1e3),
+            ratio(Some(default / tuned)),
+        ]
+    };
+    let header = [key(totals.families[0], totals.engine), "default ms", "tuned ms", "gain"];
+    let title = format!("{}: all such layers of the model, on one rank", list(&totals.families, " and "));
+    format!("{}\n{}", paint(HEADING, &title), table(&header, totals.us.iter().map(row).collect(), 0))
+}
+
+/// One line for each task.
+fn summary(reports: &[TaskReport]) -> String {
+    let row = |report: &TaskReport| {
+        let [default, previous] = [report.gain_over(|each| each.default_us), report.gain_over(|each| each.previous_us)];
+        let failed = if report.failures.is_empty() { "" } else { " FAILED" };
+        vec![ratio(default), ratio(previous), report.configs.to_string(), heading(&report.task) + failed]
+    };
+    let rows = table(&["over default", "over previous", "configs", "task"], reports.iter().map(row).collect(), 1);
+    format!("{}\n{rows}", paint(HEADING, "summary"))
+}
+
+/// The gain of each LoRA layer at each key.
+fn lora_gains(reports: &[&TaskReport]) -> String {
+    let rows = reports.iter().flat_map(|report| {
+        report.measurements.iter().map(|each| {
+            let gain = ratio(each.default_us.map(|default| default / each.time_us));
+            vec![each.batch_size.to_string(), gain, report.task.layers.join(", "), report.task.title.clone()]
+        })
+    });
+    format!(
+        "lora-csgmv: gain over the default\n{}",
+        table(&[key(Family::LoraCsgmv, reports[0].task.engine), "gain", "layer", "kernel"], rows.collect(), 2)
+    )
+}
+
+pub fn report(report: &Report, job: &Job) -> String {
+    let mut parts: Vec<String> = report.tasks.iter().map(|each| task(each, job)).collect();
+    parts.extend(report.totals().iter().map(whole_model));
+    let lora =
+        report.tasks.iter().filter(|each| each.task.family == Family::LoraCsgmv && !each.measurements.is_empty());
+    parts.extend(Some(lora.collect::<Vec<_>>()).filter(|lora| !lora.is_empty()).map(|lora| lora_gains(&lora)));
+    parts.extend((report.tasks.len() > 1).then(|| summary(&report.tasks)));
+    parts.join("\n")
+}
+
+pub fn replay(replay: &Replay) -> String {
+    let row = |choice: &tiletune::ReplayChoice| {
+        let entry = config(&choice.config.iter().cloned().collect());
+        vec![choice.batch_size.to_string(), format!("{:.2}", choice.time_us), format!("{:.3}", choice.regret), entry]
+    };
+    let rows = table(&["batch size", "us", "regret", "config"], replay.choices.iter().map(row).collect(), 1);
+    let (configs, mean, worst) = (count(replay.evaluated, "config"), replay.mean_regret, replay.worst_regret);
+    format!("{rows}{configs}: regret {mean:.4} by geometric mean, {worst:.3} at worst\n")
+}

@@ -1,0 +1,89 @@
+//! Times added up over all the layers of a model.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use crate::{Engine, Family, Report, TaskReport};
+
+/// The time of all of a model's layers of some families, on one rank.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Totals {
+    /// The model and its layout.
+    pub model: Option<String>,
+    /// Whose kernels.
+    pub engine: Engine,
+    /// One family, or all those of the model that have the same batch sizes.
+    pub families: Vec<Family>,
+    /// By batch size, microseconds with the default configs and with the tuned ones.
+    pub us: BTreeMap<u32, [f64; 2]>,
+}
+
+impl Totals {
+    /// The default's time over the tuned one, by geometric mean over the batch sizes.
+    pub fn gain(&self) -> f64 {
+        crate::report::geometric_mean(self.us.values().map(|[default, tuned]| default / tuned)).unwrap_or(1.0)
+    }
+}
+
+impl Report {
+    /// The totals of each family whose layers are all here, at the batch sizes that they all have.
+    pub fn totals(&self) -> Vec<Totals> {
+        let mut wholes: Vec<Vec<&TaskReport>> = Vec::new();
+        for report in self.tasks.iter().filter(|report| report.task.whole.is_some()) {
+            match wholes.iter_mut().find(|parts| parts[0].task.whole == report.task.whole) {
+                Some(parts) => parts.push(report),
+                None => wholes.push(vec![report]),
+            }
+        }
+        let mut totals: Vec<_> = wholes.iter().filter_map(|parts| of_family(parts)).collect();
+        let together: Vec<_> = totals.iter().filter_map(|first| of_model(first, &totals)).collect();
+        totals.extend(together);
+        totals
+    }
+}
+
+fn add(parts: impl Iterator<Item = BTreeMap<u32, [f64; 2]>>) -> Option<BTreeMap<u32, [f64; 2]>> {
+    let sum = parts.reduce(|sum, part| {
+        let both = |(size, us): (u32, [f64; 2])| part.get(&size).map(|more| (size, [us[0] + more[0], us[1] + more[1]]));
+        sum.into_iter().filter_map(both).collect()
+    });
+    sum.filter(|sum| !sum.is_empty())
+}
+
+fn of_family(parts: &[&TaskReport]) -> Option<Totals> {
+    let task = &parts[0].task;
+    if task.whole.as_ref()?.parts != parts.len() {
+        return None;
+    }
+    let (downs, layers): (Vec<&TaskReport>, _) = parts.iter().partition(|part| part.task.is_down());
+    let of_layer = |first: &&TaskReport| {
+        // A down task times the same two products as its layer's first, and has the last word on them.
+        let same_layer = |down: &&&TaskReport| {
+            first.task.shape.iter().all(|(key, value)| key == "down" || down.task.shape.get(key) == Some(value))
+        };
+        let (last, count) = (downs.iter().find(same_layer).unwrap_or(first), first.task.count.map(f64::from));
+        let pairs = first.measurements.iter().filter_map(|before| {
+            let after = last.measurements.iter().find(|after| after.batch_size == before.batch_size)?;
+            Some((before.batch_size, [count? * before.default_us?, count? * after.time_us]))
+        });
+        pairs.collect()
+    };
+    let us = add(layers.iter().map(of_layer))?;
+    Some(Totals { model: task.model.clone(), engine: task.engine, families: vec![task.family], us })
+}
+
+/// A model's experts and its linear layers together, which serve the same batches.
+fn of_model(experts: &Totals, all: &[Totals]) -> Option<Totals> {
+    let of = |family| {
+        let alike = |each: &&Totals| {
+            each.families == [family] && (&each.model, each.engine) == (&experts.model, experts.engine)
+        };
+        // With two, the model was tuned on several devices, and they cannot be paired.
+        <[&Totals; 1]>::try_from(all.iter().filter(alike).collect::<Vec<_>>()).ok().map(|[only]| only.us.clone())
+    };
+    let families = vec![Family::FusedMoe, Family::W8a8Block];
+    let us = add([of(families[0])?, of(families[1])?].into_iter()).filter(|_| experts.families == families[..1])?;
+    Some(Totals { families, us, ..experts.clone() })
+}
