@@ -8,24 +8,14 @@ use std::{env, fs};
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
+use crate::driver::driver;
+
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
 }
 
 pub fn target() -> PathBuf {
     env::var_os("CARGO_TARGET_DIR").map_or_else(|| workspace().join("target"), PathBuf::from)
-}
-
-/// `libcuda.so.1`, wherever the dynamic loader would find it.
-pub fn driver() -> Option<PathBuf> {
-    let named = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    env::split_paths(&named).map(|folder| folder.join("libcuda.so.1")).find(|file| file.is_file()).or_else(|| {
-        let cache =
-            ["ldconfig", "/sbin/ldconfig"].iter().find_map(|tool| Command::new(tool).arg("-p").output().ok())?;
-        let cache = String::from_utf8_lossy(&cache.stdout).into_owned();
-        let line = cache.lines().find(|line| line.trim_start().starts_with("libcuda.so.1 ") && line.contains("64"))?;
-        Some(line.split_once("=> ")?.1.into())
-    })
 }
 
 /// A folder that `cust`'s build script takes for a CUDA toolkit, holding only this driver or stub.
@@ -58,4 +48,19 @@ pub fn release(targets: &[&str], cuda: Option<&Path>) -> anyhow::Result<BTreeMap
         Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
     };
     Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(executable).collect())
+}
+
+/// What to link against. The machine that packs seldom has a driver, and a stub does as well.
+pub fn cuda_folder() -> anyhow::Result<PathBuf> {
+    if let Some(folder) = env::var_os("CUDA_LIBRARY_PATH") {
+        return Ok(folder.into());
+    }
+    let toolkits = ["CUDA_HOME", "CONDA_PREFIX"].iter().filter_map(env::var_os).chain(["/usr/local/cuda".into()]);
+    let stubs =
+        toolkits.flat_map(|root| ["lib64", "lib"].map(|lib| Path::new(&root).join(lib).join("stubs/libcuda.so")));
+    let library = stubs.into_iter().find(|stub| stub.is_file()).or_else(driver).context(
+        "there is no libcuda to link against; install the CUDA toolkit, \
+         or conda-forge's cuda-driver-dev with CONDA_PREFIX naming its environment",
+    )?;
+    link_folder(&library)
 }

@@ -1,8 +1,8 @@
 //! A folder that a GPU server needs neither Rust nor a network to use.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, ensure};
 
@@ -30,7 +30,7 @@ const DATA: [(&str, &str); 3] =
 
 pub fn bundle(folder: Option<PathBuf>) -> anyhow::Result<()> {
     let folder = folder.unwrap_or_else(|| build::target().join("tiletune-bundle"));
-    let executables = build::release(&[&PACKAGES[..], &TARGETS].concat(), Some(&cuda_folder()?))?;
+    let executables = build::release(&[&PACKAGES[..], &TARGETS].concat(), Some(&build::cuda_folder()?))?;
     for (name, built) in &executables {
         let name = match name.as_str() {
             "tiletune" | "tiletune-worker" => name.clone(),
@@ -62,19 +62,4 @@ fn copy(from: &Path, to: &Path) -> anyhow::Result<()> {
     }
     let copied = fs::create_dir_all(to.parent().unwrap_or(to)).and_then(|()| fs::copy(from, to));
     copied.map(drop).with_context(|| format!("cannot copy {} to {}", from.display(), to.display()))
-}
-
-/// What to link against. The machine that bundles seldom has a driver, and a stub does as well.
-fn cuda_folder() -> anyhow::Result<PathBuf> {
-    if let Some(folder) = env::var_os("CUDA_LIBRARY_PATH") {
-        return Ok(folder.into());
-    }
-    let toolkits = ["CUDA_HOME", "CONDA_PREFIX"].iter().filter_map(env::var_os).chain(["/usr/local/cuda".into()]);
-    let stubs =
-        toolkits.flat_map(|root| ["lib64", "lib"].map(|lib| Path::new(&root).join(lib).join("stubs/libcuda.so")));
-    let library = stubs.into_iter().find(|stub| stub.is_file()).or_else(build::driver).context(
-        "there is no libcuda to link against; install the CUDA toolkit, \
-         or conda-forge's cuda-driver-dev with CONDA_PREFIX naming its environment",
-    )?;
-    build::link_folder(&library)
 }

@@ -1,23 +1,27 @@
-//! Project chores: `cargo xtask tune [ARGS]` and `cargo xtask bundle [FOLDER]`.
+//! Project chores: `cargo xtask tune`, `bundle` and `wheel`.
 
 mod build;
 mod bundle;
+#[path = "../../crates/gpu-bench/build/driver.rs"]
+mod driver;
 
 use std::env;
 use std::ffi::OsString;
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, ExitStatus};
 
 use anyhow::Context;
 
 const USAGE: &str = "\
 cargo xtask tune [ARGS]       build tiletune, with GPU support if there is a driver, and run `tiletune tune ARGS`
-cargo xtask bundle [FOLDER]   pack what a GPU server without Rust needs [default: target/tiletune-bundle]";
+cargo xtask bundle [FOLDER]   pack what a GPU server without Rust needs [default: target/tiletune-bundle]
+cargo xtask wheel [ARGS]      build a Python wheel of the executables into target/wheels; ARGS go to `maturin build`";
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
     let done = match arguments.next().as_ref().and_then(|task| task.to_str()) {
         Some("tune") => tune(arguments),
         Some("bundle") => bundle::bundle(arguments.next().map(Into::into)).map(|()| ExitCode::SUCCESS),
+        Some("wheel") => wheel(arguments),
         Some("help" | "--help" | "-h") => {
             println!("{USAGE}");
             return ExitCode::SUCCESS;
@@ -34,9 +38,23 @@ fn main() -> ExitCode {
 }
 
 fn tune(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
-    let cuda = build::driver().map(|driver| build::link_folder(&driver)).transpose()?;
+    let cuda = driver::driver().map(|driver| build::link_folder(&driver)).transpose()?;
     let executables = build::release(&["--package", "tiletune-cli"], cuda.as_deref())?;
     let tiletune = executables.get("tiletune").context("cargo built no tiletune")?;
     let status = Command::new(tiletune).arg("tune").args(arguments).status().context("cannot run tiletune")?;
-    Ok(status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from))
+    Ok(exit_code(status))
+}
+
+fn wheel(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
+    let mut maturin = Command::new("maturin");
+    maturin
+        .arg("build")
+        .args(arguments)
+        .current_dir(build::workspace())
+        .env("CUDA_LIBRARY_PATH", build::cuda_folder()?);
+    Ok(exit_code(maturin.status().context("cannot run maturin; `pip install maturin` installs it")?))
+}
+
+fn exit_code(status: ExitStatus) -> ExitCode {
+    status.code().and_then(|code| u8::try_from(code).ok()).map_or(ExitCode::FAILURE, ExitCode::from)
 }

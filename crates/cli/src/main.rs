@@ -119,7 +119,7 @@ fn run(Cli { command, json }: Cli) -> anyhow::Result<Output> {
 
 fn check(flags: Check, json: bool) -> anyhow::Result<Output> {
     let (paths, engine, mut job) = flags.read()?;
-    let (files, mut lookups) = (tiletune::check(&paths, engine)?, Vec::new());
+    let (files, mut lookups) = (tiletune::check(&paths, engine, job.dtype)?, Vec::new());
     if job.model.is_some() || !job.shapes.is_empty() || !job.overrides.is_empty() {
         let folder = |path: &PathBuf| if path.is_dir() { path.clone() } else { path.with_file_name("") };
         let folders: Vec<_> = paths.iter().map(folder).collect();

@@ -42,4 +42,4 @@ pub use quant::{QuantFormat, Quantization, Scales};
 /// The largest size accepted, for a config field or for a layer's width. Real widths stay below a million.
 pub const MAX_SIZE: u32 = 1 << 24;
 /// The most layers accepted. Real models have a little over a hundred at most.
-pub const MAX_LAYERS: u32 = 2048;
+const MAX_LAYERS: u32 = 2048;

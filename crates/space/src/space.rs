@@ -15,6 +15,11 @@ impl Rejection {
     pub fn new(reason: impl Into<String>) -> Self {
         Self(reason.into())
     }
+
+    /// A rejection for `reason`, unless a rule `holds`.
+    pub fn unless(holds: bool, reason: &str) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self::new(reason)) }
+    }
 }
 
 type Reader<C> = Arc<dyn Fn(&mut C) -> u32 + Send + Sync>;

@@ -60,7 +60,8 @@ pub fn doctor(job: &Job) -> Diagnosis {
     let machine = Machine::new(job);
     let (compiler, python) = (machine.compiler(), machine.python());
     let interpreter = job.python.to_string_lossy();
-    let pip = |package: &str| format!("{} -m pip install {package}", shlex::try_quote(&interpreter).unwrap_or_default());
+    let pip =
+        |package: &str| format!("{} -m pip install {package}", shlex::try_quote(&interpreter).unwrap_or_default());
 
     let paths: Vec<_> = CpuPath::available().map(|path| path.to_string()).collect();
     let threads = std::thread::available_parallelism().map_or(1, usize::from);

@@ -137,7 +137,7 @@ pub fn nominal(name: &str) -> GpuLimits {
         (&["A10", "A10G", "A40", "A5000", "A6000", "3090"], (8, 6), 99),
         (&["L4", "L20", "L40", "L40S", "4090", "ADA"], (8, 9), 99),
         (&["B200", "GB200", "B300", "GB300"], (10, 0), 227),
-        (&["5090", "PRO", "GB10"], (12, 0), 99),
+        (&["5090", "BLACKWELL", "GB10"], (12, 0), 99),
     ];
     // vllm-omni's names have no separators, as in `H10080GBHBM3`.
     let upper =

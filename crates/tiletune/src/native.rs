@@ -24,7 +24,31 @@
 #[cfg(feature = "cuda")]
 pub use tiletune_gpu_bench::native::{Quantiser, Runtime, Stream};
 pub use tiletune_gpu_bench::{Dtype, Error};
-pub use {
-    tiletune_fused_moe as fused_moe, tiletune_lora_csgmv as lora_csgmv, tiletune_mot as mot,
-    tiletune_w8a8_block as w8a8,
-};
+
+/// The whole expert layer.
+pub mod fused_moe {
+    #[cfg(feature = "cuda")]
+    pub use tiletune_fused_moe::{Experts, Operands, Prepared, Routing};
+    pub use tiletune_fused_moe::{Layer, Scaling, Weights};
+}
+
+/// LoRA's shrink and expand.
+pub mod lora_csgmv {
+    #[cfg(feature = "cuda")]
+    pub use tiletune_lora_csgmv::Prepared;
+    pub use tiletune_lora_csgmv::{Lora, LoraKernel, Operands, Segments};
+}
+
+/// The Mixture-of-Transformers product.
+pub mod mot {
+    #[cfg(feature = "cuda")]
+    pub use tiletune_mot::Prepared;
+    pub use tiletune_mot::{Mot, Operands, Side, Weights};
+}
+
+/// The block-scaled FP8 product.
+pub mod w8a8 {
+    #[cfg(feature = "cuda")]
+    pub use tiletune_w8a8_block::Prepared;
+    pub use tiletune_w8a8_block::{Operands, W8a8};
+}

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde_json::json;
 use tiletune::Engine;
-use tiletune::native::{mot, w8a8};
 use tiletune_tunecfg::{Layout, STANDARD_BATCH_SIZES};
+use {tiletune_mot as mot, tiletune_w8a8_block as w8a8};
 
 use crate::race::{Track, lead, print};
 

@@ -4,9 +4,9 @@
 //! one on a decode step.
 
 use anyhow::{Context, Result};
-use tiletune::native::lora_csgmv::{Config, Lora, LoraKernel, NativeExpand, NativeShrink};
 use tiletune::{ConfigFile, Engine};
 use tiletune_gpu_bench::{Kernel, Plan, Source, Target, Work};
+use tiletune_lora_csgmv::{Config, Lora, LoraKernel, NativeExpand, NativeShrink};
 use tiletune_space::Space;
 use tiletune_tunecfg::Layout;
 

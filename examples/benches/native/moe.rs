@@ -6,9 +6,9 @@ use std::time::Instant;
 use anyhow::Result;
 use serde_json::json;
 use tiletune::native::Dtype;
-use tiletune::native::fused_moe::{Experts, FusedMoe, Layer, Native, Operands, Prepared, Routing, Scaling, Weights};
 use tiletune::{Catalog, Engine, Timing};
 use tiletune_examples::{Gpu, normal, normal_bf16, random_fp8};
+use tiletune_fused_moe::{Experts, FusedMoe, Layer, Native, Operands, Prepared, Routing, Scaling, Weights};
 use tiletune_tunecfg::STANDARD_BATCH_SIZES;
 
 use crate::race::{Cell, Track, lead, print};

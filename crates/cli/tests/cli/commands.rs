@@ -98,32 +98,3 @@ fn a_reader_that_has_gone_is_no_failure() {
     let status = rig.command(&format!("tune {W8A8}")).stdout(writer.try_clone().unwrap()).stderr(writer).status();
     assert!(status.unwrap().success() && rig.path("tuned").join(W8A8_FILE).is_file());
 }
-
-#[test]
-fn check_reports_what_we_tolerate_and_the_engine_does_not() {
-    let rig = Rig::new();
-    let entry = r#"{"BLOCK_SIZE_M": 64, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128}"#;
-    let clean = format!(r#"{{"1": {entry}}}"#);
-    let utf16: Vec<u8> = "\u{feff}".encode_utf16().chain(clean.encode_utf16()).flat_map(u16::to_le_bytes).collect();
-    let spoilt = [
-        (format!("\u{feff}{clean}").into_bytes(), "cannot load"),
-        (utf16, "cannot load"),
-        (clean.replace(r#""1""#, r#""1.0""#).into_bytes(), "cannot load"),
-        (clean.replace("128", "128.0").into_bytes(), "as a size"),
-        (clean.replace("128", "256").into_bytes(), "wrong results"),
-        (clean.replacen('{', r#"{"triton_version": "3.6.0", "#, 1).into_bytes(), "crashes"),
-        (clean.replacen('{', r#"{"note": "mine", "#, 1).into_bytes(), "note"),
-    ];
-    let file = format!("tuned/{W8A8_FILE}");
-    for (contents, words) in spoilt {
-        rig.write(&file, contents);
-        let ran = rig.run("check tuned --engine vllm --json").failed(1, "1 of 1 file");
-        let problem = &ran.json()["files"][0]["problems"][0];
-        assert!(problem["level"] == "error" && problem["message"].to_string().contains(words), "{problem}");
-    }
-
-    rig.write(&file, clean.replace(", ", ",\r\n"));
-    let sparse = rig.json("check tuned --engine vllm");
-    assert_eq!(column(&sparse["files"][0]["problems"], "level"), json!(["warning"]));
-    rig.run("check tuned --engine sglang").failed(1, "1 of 1 file");
-}

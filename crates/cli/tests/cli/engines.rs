@@ -10,16 +10,17 @@ use tiletune::{ConfigFile, Section};
 use crate::mock::{H100, Scenario};
 use crate::rig::{Ran, Rig, items, variable, walk, workspace};
 
-const VLLM: &str = "vllm-0.35.0";
-const SGLANG: &str = "sglang-1.0.1";
+pub const VLLM: &str = "vllm-0.35.0";
+pub const SGLANG: &str = "sglang-1.0.1";
 const OLD_SGLANG: &str = "sglang-0.5.12";
-const OMNI: &str = "vllm_omni-0.30.0";
+pub const OMNI: &str = "vllm_omni-0.30.0";
 
-fn package(release: &str) -> PathBuf {
+pub fn package(release: &str) -> PathBuf {
     variable("TILETUNE_TEST_ENGINES").join(release).join(release.split('-').next().unwrap())
 }
 
 /// One table, and what a server knows when it looks for it.
+#[derive(Clone)]
 struct Case {
     folder: PathBuf,
     file: PathBuf,
@@ -57,7 +58,8 @@ fn judge(rig: &Rig, release: &str, cases: &[Case]) {
     }
 }
 
-/// Tunes each job on mock GPUs, with the release's real kernel signatures and shipped files, and has it judged.
+/// Tunes each job on mock GPUs, with the release's real kernel signatures and shipped files, and has both
+/// the save folder and the installed one judged.
 fn tuned_files_load(release: &str, jobs: &[String]) {
     let (rig, mut cases) = (Rig::new(), Vec::new());
     for (index, job) in jobs.iter().enumerate() {
@@ -73,6 +75,20 @@ fn tuned_files_load(release: &str, jobs: &[String]) {
             (shape["scheme"], shape["per_channel"]) = (json!(scheme), json!(job.contains("--per-channel-quant")));
             let (file, family) = (task["file"].as_str().unwrap().into(), task["family"].as_str().unwrap().into());
             cases.push(Case { folder: rig.path(index.to_string()), file, family, device: device.into(), shape });
+        }
+        // W8A8 files would change the package, which other tests read.
+        if !job.starts_with("w8a8") {
+            let mut install = rig.command(&format!("install {index} --to installed-{index} --triton-version 3.9.0"));
+            Ran::of(install.arg("--engine-path").arg(package(release))).succeeded();
+            let dtype = if job.contains("int8_w8a8") { "int8_w8a8" } else { "auto" };
+            rig.json(&format!("check installed-{index} --engine {engine} --dtype {dtype}"));
+            let moved = |case: &Case| Case {
+                folder: rig.path(format!("installed-{index}")),
+                file: case.file.to_str().unwrap().replace("triton_3_6_0", "triton_3_9_0").into(),
+                ..case.clone()
+            };
+            let own = cases.iter().filter(|case| case.folder == rig.path(index.to_string()));
+            cases.extend(own.map(moved).collect::<Vec<_>>());
         }
     }
     assert!(cases.len() >= jobs.len());

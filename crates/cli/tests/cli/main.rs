@@ -4,14 +4,19 @@
 #![cfg(target_os = "linux")]
 
 mod bad_input;
+mod check;
 mod commands;
+mod doctor;
 mod engines;
 mod faults;
 mod files;
+mod install;
 mod kills;
 mod mock;
 mod models;
 mod ray;
+mod report;
 mod rig;
 mod script_flags;
 mod shards;
+mod terminal;

@@ -28,6 +28,7 @@ fn lora() {
     let Ran { out, err, .. } = ran.succeeded();
     assert!(err.contains("assumed from --hidden-size 256: Q is 256 wide"), "{err}");
     let (tables, summary) = out.split_once("gain over the default").unwrap();
+    let summary = summary.split("\n\n").next().unwrap();
     assert!(tables.contains("timed: 200 tokens"), "{out}");
     for layer in ["qkv", "o", "gate_up", "down"] {
         let rows = summary.lines().filter(|row| row.split([' ', ',']).any(|word| word == layer));

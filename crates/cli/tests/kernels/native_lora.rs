@@ -4,8 +4,8 @@ use std::path::Path;
 use std::process::Command;
 
 use serde_json::{Map, Value, json};
-use tiletune::native::lora_csgmv::{Lora, LoraKernel, NativeExpand, NativeShrink};
 use tiletune_gpu_bench::{Kernel, Target};
+use tiletune_lora_csgmv::{Lora, LoraKernel, NativeExpand, NativeShrink};
 use tiletune_space::{GpuLimits, NativePath};
 
 use crate::cases::{command, json, variable};

@@ -1,6 +1,6 @@
 //! The expert layer's kernels that no task launches, having nothing to tune.
 
-use tiletune::native::fused_moe::{Layer, Native};
+use tiletune_fused_moe::{Layer, Native};
 use tiletune_gpu_bench::{Call, Compiler, Dtype, Plan, Python};
 use tiletune_space::GpuLimits;
 

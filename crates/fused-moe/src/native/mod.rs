@@ -43,7 +43,7 @@ impl Native {
     /// # Errors
     /// Why the kernels cannot run this layer.
     pub fn new(layer: Layer, gpu: &GpuLimits, path: Option<NativePath>, seed: u64) -> Result<Self, Rejection> {
-        let rule = |holds: bool, reason: &str| if holds { Ok(()) } else { Err(Rejection::new(reason)) };
+        let rule = Rejection::unless;
         rule(layer.gated, "it computes silu(gate) * up, and these experts have no gate")?;
         rule(matches!(layer.weights, Weights::Plain | Weights::Fp8(_)), "its weights are 16-bit or FP8")?;
         rule(matches!(layer.dtype, Dtype::Bf16 | Dtype::F16), "its activations are bfloat16 or float16")?;

@@ -6,7 +6,7 @@ use tiletune_gpu_bench::{Call, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Estimate, GpuLimits, Rejection, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout};
 
-use super::{Operands, Pool, RUNS, STANDARD_TOKENS, operands, require};
+use super::{Operands, Pool, RUNS, STANDARD_TOKENS, operands};
 use crate::{Lora, LoraKernel};
 
 const SOURCE: Source = Source::cuda(&[native::TYPES, RUNS, include_str!("../../kernels/lora/expand.cu")]);
@@ -45,7 +45,7 @@ impl NativeExpand {
 
     pub(crate) fn of(pool: Pool) -> Result<Self, Rejection> {
         let whole = pool.layer.slices.iter().all(|&width| width > 0 && width.is_multiple_of(8));
-        require(whole, "rows are moved 16 bytes at a time, so each slice's width must be a multiple of 8")?;
+        Rejection::unless(whole, "rows are moved 16 bytes at a time, so each slice's width must be a multiple of 8")?;
         Ok(Self { pool })
     }
 
@@ -70,14 +70,14 @@ impl NativeExpand {
     }
 
     fn check(&self, tile: &ExpandTile) -> Result<(), Rejection> {
-        require(matches!(tile.step, 8 | 16 | 32), "a step is 8, 16 or 32 tokens")?;
-        require((tile.step..=1 << 16).contains(&tile.block_m), "block_m is from one step to 65536")?;
+        Rejection::unless(matches!(tile.step, 8 | 16 | 32), "a step is 8, 16 or 32 tokens")?;
+        Rejection::unless((tile.step..=1 << 16).contains(&tile.block_m), "block_m is from one step to 65536")?;
         let warps = (1..=tile.warps_per_sm).contains(&tile.warps) && tile.warps_per_sm.is_multiple_of(tile.warps);
-        require(
+        Rejection::unless(
             warps && tile.warps_per_sm <= 32 && tile.warps_per_sm / tile.warps <= 16,
             "an SM has up to 32 warps, in up to 16 whole blocks",
         )?;
-        require(self.spilled(tile) <= 16, "a step needs more registers than a thread can have")
+        Rejection::unless(self.spilled(tile) <= 16, "a step needs more registers than a thread can have")
     }
 
     /// Every warp pays for its weights once a tile and for a trip to memory at each step, unless memory is the limit.

@@ -107,11 +107,11 @@ pub(crate) struct Pool {
 impl Pool {
     pub fn new(layer: Lora, slots: u32, gpu: &GpuLimits) -> Result<Self, Rejection> {
         let total = layer.slices.iter().map(|&width| u64::from(width)).sum::<u64>();
-        require(gpu.compute_capability.0 >= 8, "the native kernels need SM 8.0 or later")?;
-        require(matches!(layer.dtype, Dtype::Bf16 | Dtype::F16), "LoRA takes bfloat16 or float16")?;
-        require((1..=MOST_SLOTS).contains(&slots), "a pool has from 1 to 1024 slots")?;
-        require((1..=4096).contains(&layer.rank), "a pool's rank is from 1 to 4096")?;
-        require(
+        Rejection::unless(gpu.compute_capability.0 >= 8, "the native kernels need SM 8.0 or later")?;
+        Rejection::unless(matches!(layer.dtype, Dtype::Bf16 | Dtype::F16), "LoRA takes bfloat16 or float16")?;
+        Rejection::unless((1..=MOST_SLOTS).contains(&slots), "a pool has from 1 to 1024 slots")?;
+        Rejection::unless((1..=4096).contains(&layer.rank), "a pool's rank is from 1 to 4096")?;
+        Rejection::unless(
             (1..=64).contains(&layer.slices.len()) && total < 1 << 30,
             "a layer has 1 to 64 slices, under 2^30 wide in all",
         )?;
@@ -120,7 +120,7 @@ impl Pool {
 
     /// The pool of the timed batches.
     fn timed(kernel: LoraKernel, layer: Lora, chunk_size: u32, gpu: &GpuLimits) -> Result<Self, Rejection> {
-        require(chunk_size > 0, "a chunk holds at least one token")?;
+        Rejection::unless(chunk_size > 0, "a chunk holds at least one token")?;
         Ok(Self { chunk_size, ..Self::new(Lora { kernel, ..layer }, ADAPTERS + 1, gpu)? })
     }
 
@@ -147,10 +147,6 @@ impl Pool {
         let tags = [self.layer.wide().to_string(), rank.to_string(), slices.len().to_string(), dtype.name().to_owned()];
         FileName::native(&format!("lora-{kernel}"), ["K", "R", "S", "dtype"].into_iter().zip(tags))
     }
-}
-
-fn require(holds: bool, reason: &str) -> Result<(), Rejection> {
-    if holds { Ok(()) } else { Err(Rejection::new(reason)) }
 }
 
 fn operands(data: &Data, tokens: u32) -> Operands<&Tensor> {

@@ -66,11 +66,6 @@ impl LayerKind {
     }
 
     /// Whether the layer belongs to the shared experts, and so does not run when they are
-    /// [fused](crate::MoeLayer::fused_shared).
-    pub fn is_shared_expert(self) -> bool {
-        matches!(self, Self::SharedGateUp | Self::SharedUp | Self::SharedDown)
-    }
-
     /// What checkpoints call the layer, or a part of it, within a decoder layer.
     pub(crate) fn module_paths(self) -> &'static [&'static str] {
         self.names().1

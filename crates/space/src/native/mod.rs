@@ -146,7 +146,7 @@ impl NativeGemm {
     /// # Errors
     /// Why the tile cannot run.
     pub fn block(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<NativeBlock, Rejection> {
-        self.check(tile, gpu).map_err(Rejection::new)?;
+        self.check(tile, gpu)?;
         let ((p, q), warpgroups, columns) = (tile.sides(), self.warpgroups(tile), self.columns(tile));
         let hopper = tile.path == NativePath::Wgmma;
         let threads = 128 * (warpgroups + u32::from(hopper));
@@ -198,9 +198,9 @@ impl NativeGemm {
         !tile.swap && tile.cluster.split_k() == 1 && self.output_bits == 16 && self.n.is_multiple_of(8)
     }
 
-    fn check(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<(), &'static str> {
+    fn check(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<(), Rejection> {
         let (p, q) = tile.sides();
-        let rule = |holds: bool, reason| if holds { Ok(()) } else { Err(reason) };
+        let rule = Rejection::unless;
         rule(self.has(tile.path, gpu), "this GPU lacks the path, or the path these types")?;
         rule(matches!(p, 64 | 128 | 256), "the side that is cut into slabs must be 64, 128 or 256")?;
         rule((8..=256).contains(&q) && q.is_multiple_of(8), "the other side must be a multiple of 8, up to 256")?;

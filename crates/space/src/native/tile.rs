@@ -138,7 +138,7 @@ impl FromStr for NativePath {
 impl<C: Clone + 'static> Space<C> {
     /// Adds the axes of the native tile that `tile` selects, with the values that `path` can use.
     #[must_use]
-    pub fn native_axes(self, path: NativePath, tile: fn(&mut C) -> &mut NativeTile) -> Self {
+    pub(super) fn native_axes(self, path: NativePath, tile: fn(&mut C) -> &mut NativeTile) -> Self {
         let hopper = path == NativePath::Wgmma;
         let together =
             [Cluster::SharedInput, Cluster::SharedWeights].into_iter().chain([2, 3, 4, 6, 8].map(Cluster::SplitK));

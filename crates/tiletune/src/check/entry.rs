@@ -7,7 +7,7 @@ use tiletune_space::{Gemm, GemmTile, GpuLimits, NativeTile};
 
 use super::Level;
 use crate::machine::nominal;
-use crate::{Dtype, Engine, Entry, FileName, LoraKernel};
+use crate::{Dtype, Engine, Entry, FileName, LoraKernel, Precision};
 
 const TILE_KEYS: [&str; 4] = ["BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M"];
 /// What Triton takes beside a kernel's own parameters, on NVIDIA's GPUs.
@@ -21,13 +21,18 @@ pub struct Launcher<'a> {
     name: &'a FileName,
     /// `None` unless the name is that of an NVIDIA GPU whose limits are known.
     gpu: Option<GpuLimits>,
+    /// Other makers' compilers and launchers have keys and rules of their own.
     other_maker: bool,
+    /// Whether a file with no dtype tag is for int8, as vLLM's may be.
+    untagged_int8: bool,
 }
 
 impl<'a> Launcher<'a> {
-    pub fn new(engine: Engine, name: &'a FileName, device: &str) -> Self {
+    pub fn new(engine: Engine, name: &'a FileName, device: &str, dtype: Precision) -> Self {
         let gpu = Some(nominal(device)).filter(|gpu| gpu.compute_capability != (0, 0));
-        Self { engine, name, other_maker: gpu.is_none() && !device.contains("NVIDIA"), gpu }
+        let blocked = matches!(name, FileName::FusedMoe { block_shape: Some(_), .. });
+        let untagged_int8 = engine == Engine::Vllm && (blocked || dtype == Precision::Int8W8a8);
+        Self { engine, name, untagged_int8, other_maker: gpu.is_none() && !device.contains("NVIDIA"), gpu }
     }
 
     /// The first thing that is wrong with the entry at key `size`. `k` is the input width of a MoT file's section.
@@ -40,14 +45,18 @@ impl<'a> Launcher<'a> {
             Ok(tile) => tile?,
             Err(reason) => return error(reason),
         };
-        let (gemm, mut unlimited) = (self.gemm(k), GpuLimits::h100());
+        let (k, [input_bits, weight_bits]) = self.operands(k);
+        let (gemm, mut unlimited) = (Gemm::new(1, 1, k, input_bits, weight_bits), GpuLimits::h100());
         unlimited.shared_bytes_per_block = u32::MAX;
-        // Other makers' compilers have rules of their own.
         let fit = if self.other_maker { Ok(()) } else { gemm.fits(&tile, self.gpu.as_ref().unwrap_or(&unlimited)) };
         if let Err(reason) = fit {
             return error(format!("would not launch: {reason}"));
         }
-        let gpu = self.gpu.as_ref().filter(|gpu| gemm.estimate(&tile, gpu).us().is_infinite())?;
+        // Weights that are unpacked first take less room than the model expects.
+        let gpu = self
+            .gpu
+            .as_ref()
+            .filter(|gpu| input_bits == weight_bits && gemm.estimate(&tile, gpu).us().is_infinite())?;
         let limit = gpu.shared_bytes_per_block >> 10;
         Some((Level::Warning, format!("may need more than the device's {limit} KiB of shared memory")))
     }
@@ -72,7 +81,8 @@ impl<'a> Launcher<'a> {
             }
             _ => (&TILE_KEYS, &[]),
         };
-        if let Some(key) = needed.iter().find(|key| entry.get(key).is_none()) {
+        let optional = |key: &str| self.other_maker && key == "GROUP_SIZE_M";
+        if let Some(key) = needed.iter().find(|key| entry.get(key).is_none() && !optional(key)) {
             return Err(format!("lacks {key}, so its launch would fail"));
         }
         let forwarded = !self.other_maker && !matches!(self.name, FileName::Lora { .. });
@@ -113,7 +123,7 @@ impl<'a> Launcher<'a> {
             (
                 &(FileName::FusedMoe { block_shape: Some([_, k]), .. } | FileName::W8a8 { block_shape: [_, k], .. }),
                 _,
-            ) if tile.block_k > k => {
+            ) if tile.block_k.min(self.operands(None).0) > k => {
                 let block_k = tile.block_k;
                 return Err(format!("has a K tile of {block_k} over a scale block of {k}, which gives wrong results"));
             }
@@ -122,8 +132,8 @@ impl<'a> Launcher<'a> {
         Ok(Some(tile))
     }
 
-    /// Shared memory follows from the input width and the number types alone.
-    fn gemm(&self, section_k: Option<u32>) -> Gemm {
+    /// The input width, and the bits of an input and of a weight.
+    fn operands(&self, section_k: Option<u32>) -> (u32, [u32; 2]) {
         let (k, dtype) = match *self.name {
             FileName::FusedMoe { width, dtype, down: true, .. } => (width, dtype),
             FileName::FusedMoe { width, dtype, .. } => (width.max(LEAST_HIDDEN), dtype),
@@ -133,17 +143,15 @@ impl<'a> Launcher<'a> {
             FileName::Mot { dtype } => (section_k.unwrap_or(1), dtype),
             _ => (1, Dtype::W16a16),
         };
-        let blocked = matches!(self.name, FileName::FusedMoe { block_shape: Some(_), .. });
-        let [input_bits, weight_bits] = match dtype {
+        let bits = match dtype {
             Dtype::Fp8W8a8 | Dtype::Int8W8a8 => [8, 8],
-            // vLLM gives int8 no tag.
-            Dtype::W16a16 if blocked => [8, 8],
+            Dtype::W16a16 if self.untagged_int8 => [8, 8],
             Dtype::Fp8W8a16 | Dtype::Int8W8a16 => [16, 8],
             Dtype::Int4W4a16 => [16, 4],
             Dtype::Float32 => [32, 32],
             _ => [16, 16],
         };
-        Gemm::new(1, 1, k, input_bits, weight_bits)
+        (k, bits)
     }
 }
 

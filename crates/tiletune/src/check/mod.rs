@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use tiletune_tunecfg::STANDARD_BATCH_SIZES;
 
-use crate::{ConfigFile, Engine, Error, FileName, Table};
+use crate::{ConfigFile, Engine, Error, FileName, Precision, Table};
 use entry::Launcher;
 
 /// Below this many folders, a search for files is lost in a loop of links.
@@ -52,8 +52,9 @@ pub enum Level {
     Warning,
 }
 
-/// Checks these files, and the JSON files in these folders, as `engine` would read them.
-pub fn check(paths: &[PathBuf], engine: Engine) -> Result<Vec<Checked>, Error> {
+/// Checks these files, and the JSON files in these folders, as `engine` would read them. `dtype` matters only if it is
+/// `int8_w8a8`, whose files vLLM names as it does 16-bit ones.
+pub fn check(paths: &[PathBuf], engine: Engine, dtype: Precision) -> Result<Vec<Checked>, Error> {
     let mut files = Vec::new();
     for path in paths {
         list(path, 0, &mut files).map_err(Error::io("read", path))?;
@@ -62,12 +63,15 @@ pub fn check(paths: &[PathBuf], engine: Engine) -> Result<Vec<Checked>, Error> {
         let paths: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
         return Err(Error::new(format!("there are no JSON files in {}", paths.join(", "))));
     }
-    Ok(files.into_iter().map(|path| Checked { problems: problems(&path, engine), path }).collect())
+    Ok(files.into_iter().map(|path| Checked { problems: problems(&path, engine, dtype), path }).collect())
 }
 
-/// The first reason why `engine` could not use a file.
+/// The first reason why `engine` could not use a file, whichever dtype it is for.
 pub(crate) fn first_error(path: &Path, engine: Engine) -> Option<String> {
-    problems(path, engine).into_iter().find(|problem| problem.level == Level::Error).map(|problem| problem.message)
+    problems(path, engine, Precision::Int8W8a8)
+        .into_iter()
+        .find(|problem| problem.level == Level::Error)
+        .map(|problem| problem.message)
 }
 
 fn list(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
@@ -82,7 +86,7 @@ fn list(path: &Path, depth: usize, files: &mut Vec<PathBuf>) -> std::io::Result<
     Ok(())
 }
 
-fn problems(path: &Path, engine: Engine) -> Vec<Problem> {
+fn problems(path: &Path, engine: Engine, dtype: Precision) -> Vec<Problem> {
     let error = |message| Problem { level: Level::Error, message };
     let warning = |message| Problem { level: Level::Warning, message };
     let text = path.file_name().unwrap_or_default().to_string_lossy();
@@ -124,7 +128,7 @@ fn problems(path: &Path, engine: Engine) -> Vec<Problem> {
     if empty {
         problems.push(warning("it has no entries".into()));
     }
-    let launcher = Launcher::new(engine, &name, &device);
+    let launcher = Launcher::new(engine, &name, &device, dtype);
     for (section, table) in file.tables() {
         let at = |message: String| section.map_or_else(|| message.clone(), |section| format!("{section}: {message}"));
         let mut faults: Vec<((Level, String), Vec<String>)> = Vec::new();

@@ -72,7 +72,6 @@ pub fn pack(job: &Job, mut order: Order) -> Result<Vec<u8>, Error> {
         files.extend(names.iter().map(|name| (Path::new(MODEL_DIR).join(name), folder.join(name))));
         order.model = Some(Path::new(MODEL_DIR).join(own_name.unwrap_or_default()).to_string_lossy().into_owned());
     }
-    let unreadable = |path: &Path, cause| Error::new(format!("cannot read {}: {cause}", path.display()));
     for file in
         store::files(&job.save_dir)?.into_iter().flat_map(|file| [store::journal_path(Path::new(""), &file), file])
     {
@@ -84,7 +83,7 @@ pub fn pack(job: &Job, mut order: Order) -> Result<Vec<u8>, Error> {
         match fs::read(&path) {
             Ok(bytes) => contents.push((name, bytes)),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
-            Err(cause) => return Err(unreadable(&path, cause)),
+            Err(cause) => return Err(Error::io("read", &path)(cause)),
         }
     }
     zipped(&contents).map_err(|cause| Error::new(format!("cannot pack the save folder for Ray: {cause}")))

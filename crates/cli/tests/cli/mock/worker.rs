@@ -76,12 +76,13 @@ fn tiles(entrant: &Value) -> impl Iterator<Item = String> {
 }
 
 fn limits(name: &str) -> Value {
+    let shared_kib = if name.contains("A800") { 163 } else { 227 };
     json!({
         "name": name,
         "compute_capability": [9, 0],
         "sm_count": 132,
-        "shared_bytes_per_block": 227 << 10,
-        "shared_bytes_per_sm": 228 << 10,
+        "shared_bytes_per_block": shared_kib << 10,
+        "shared_bytes_per_sm": (shared_kib + 1) << 10,
         "registers_per_sm": 64 << 10,
         "threads_per_sm": 2048,
         "l2_bytes": 50 << 20,

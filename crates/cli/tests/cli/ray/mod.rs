@@ -28,7 +28,7 @@ fn shards_come_back_merged_and_are_not_tuned_twice() {
     let single = alone.json(&format!("tune {THREE_SHAPES}"));
     cluster.state().outage = 5;
     let ran = Ran::of(&mut tune(&rig, &cluster, THREE_SHAPES)).succeeded();
-    assert!(ran.err.contains("3 tasks") && ran.err.contains("%\n") && ran.err.contains("[3/3]"), "{}", ran.err);
+    assert!(ran.err.contains("3 tasks") && ran.err.contains("%, about") && ran.err.contains("[3/3]"), "{}", ran.err);
     let report = ran.json();
     assert_eq!(
         (column(&report["results"], "file"), rig.keys("tuned")),
