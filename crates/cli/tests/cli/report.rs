@@ -16,7 +16,7 @@ fn page(rig: &Rig) -> String {
 
 #[test]
 fn a_save_folder_gives_what_its_run_reported() {
-    let rig = Rig::with(Scenario { run_faults: vec![(Victims::OneIn(7), Fault::Wrong)], ..Scenario::default() });
+    let rig = Rig::new();
     rig.write("vllm-0.35.0.dist-info/METADATA", "");
     let (run, saved) = (rig.json(&format!("tune {MODEL}")), rig.json("report"));
     assert!(items(&run["results"]).iter().all(|result| items(&saved["results"]).contains(result)));
@@ -34,15 +34,18 @@ fn a_save_folder_gives_what_its_run_reported() {
     let [experts, linear, all] = [0, 1, 2].map(|index| saved["totals"][index]["us"]["64"][1].as_f64().unwrap());
     assert!((dense.map(layer_us).sum::<f64>() / linear - 1.0).abs() < 1e-9 && experts + linear == all);
 
-    let shown = [
-        "DeepSeek-V3 at TP 8",
-        "NVIDIA H100 80GB HBM3",
-        "3.6.0",
-        "0.35.0",
-        "differs from the reference",
-        "untried config",
-    ];
+    let shown = ["DeepSeek-V3 at TP 8", "NVIDIA H100 80GB HBM3", "3.6.0", "0.35.0", "untried config"];
     assert!(shown.iter().all(|words| page(&rig).contains(words)), "{}", page(&rig));
+}
+
+#[test]
+fn rejected_candidates_are_counted_by_reason() {
+    let rig = Rig::with(Scenario { run_faults: vec![(Victims::OneIn(3), Fault::Wrong)], ..Scenario::default() });
+    let (run, saved) = (rig.json(&format!("tune {W8A8}")), rig.json("report"));
+    for field in ["configs", "rejections", "ruled_out"] {
+        assert_eq!(saved["tasks"][0][field], run["tasks"][0][field], "{field}");
+    }
+    assert!(page(&rig).contains("wrong: the output differs from the reference"));
 }
 
 #[test]

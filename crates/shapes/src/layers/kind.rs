@@ -65,7 +65,6 @@ impl LayerKind {
         self.names().0
     }
 
-    /// Whether the layer belongs to the shared experts, and so does not run when they are
     /// What checkpoints call the layer, or a part of it, within a decoder layer.
     pub(crate) fn module_paths(self) -> &'static [&'static str] {
         self.names().1
