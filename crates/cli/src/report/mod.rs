@@ -6,13 +6,13 @@ mod page;
 
 use std::collections::BTreeSet;
 
-use tiletune::{Report, TaskReport, Totals};
+use tiletune::{Measurement, Report, TaskReport, Totals};
 
 use crate::text::{self, is_level, list, ratio};
 pub use markdown::markdown;
 pub use page::page;
 
-const SUMMARY_HEADER: [&str; 6] = ["Model", "Kernel", "Over default", "Over shipped", "At best", "Verdict"];
+const SUMMARY_HEADER: [&str; 6] = ["Model", "Kernel", "Over default", "Over shipped", "At best", "Tuning"];
 
 fn summary_row(report: &TaskReport) -> [String; 6] {
     let gains = report.measurements.iter().filter_map(|each| Some((each.default_us? / each.time_us, each.batch_size)));
@@ -27,30 +27,41 @@ fn summary_row(report: &TaskReport) -> [String; 6] {
     ]
 }
 
-/// The gain over what the engine would use untuned.
-fn own_gain(report: &TaskReport) -> Option<f64> {
-    report.gain_over(|each| each.shipped_us.or(each.default_us))
+/// What the engine would take untuned.
+fn untuned_us(each: &Measurement) -> Option<f64> {
+    each.shipped_us.or(each.default_us)
 }
 
+fn is_gain(gain: f64) -> bool {
+    gain > 1.0 && !is_level(gain)
+}
+
+/// Whether some batch size gains, by more than twice its spread.
+fn gains_anywhere(report: &TaskReport) -> bool {
+    let gain =
+        |each: &Measurement| untuned_us(each).is_none_or(|us| is_gain(us / (each.time_us + 2.0 * each.spread_us)));
+    report.measurements.iter().any(gain)
+}
+
+/// What tuning did.
 fn verdict(report: &TaskReport) -> &'static str {
-    let shipped = report.measurements.iter().any(|each| each.shipped_us.is_some());
-    match own_gain(report) {
-        None => "the default did not run",
-        Some(gain) if is_level(gain) && shipped => "gained nothing over the shipped file",
-        Some(gain) if is_level(gain) => "gained nothing over the default",
-        Some(gain) if gain < 1.0 => "slower than the shipped file once was",
-        Some(_) => "faster",
+    match report.gain_over(untuned_us) {
+        None => "replaced a default that did not run",
+        Some(gain) if is_gain(gain) => "made it faster",
+        _ if gains_anywhere(report) => "gained at some batch sizes only",
+        _ if report.measurements.iter().any(|each| each.shipped_us.is_some()) => "gained nothing over the shipped file",
+        _ => "gained nothing over the default",
     }
 }
 
 /// The results in one sentence.
 fn headline(report: &Report) -> String {
-    let faster = report.tasks.iter().filter(|each| own_gain(each).is_none_or(|gain| gain > 1.0 && !is_level(gain)));
-    match (faster.count(), text::count(report.tasks.len(), "table")) {
-        (0, _) => {
-            "Tuning gained nothing: the configs already in use were within 3% of the best that were found.".into()
+    match report.tasks.iter().filter(|each| each.gain_over(untuned_us).is_none_or(is_gain)).count() {
+        0 if report.tasks.iter().any(gains_anywhere) => {
+            "Tuning gained under 3% overall, and more at some batch sizes.".into()
         }
-        (faster, all) => format!("Tuning gained 3% or more on {faster} of {all}."),
+        0 => "Tuning gained nothing: the configs already in use were as good as any that were found.".into(),
+        faster => format!("Tuning gained 3% or more on {faster} of {}.", text::count(report.tasks.len(), "table")),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use tiletune::{Measurement, Report, TaskReport, Totals};
+use tiletune::{Family, Measurement, Report, TaskReport, Totals};
 
 use super::chart::{Series, chart};
 use super::{SUMMARY_HEADER, conditions, headline, markdown, summary_row, totals_title, verdict};
@@ -121,15 +121,15 @@ fn shape(report: &TaskReport) -> Markup {
             @for (name, us) in RIVALS {
                 @if let Some(gain) = report.gain_over(us) { strong { (ratio(Some(gain))) } " the " (name) " config's speed; " }
             }
-            (verdict(report)) "."
+            "tuning " (verdict(report)) "."
         }
         div.charts { (chart([key, "time, µs"], lines(false))) (chart([key, "speed over the default's"], lines(true))) }
         p.aside {
             "Bars on the tuned line show the spread of its samples. "
             @if measurements.iter().any(|each| each.floor_us.is_some()) {
                 "The floor is the least time that the GPU's peak memory and arithmetic rates allow."
-            } @else {
-                "No floor was recorded: a processor does not state its peak rates."
+            } @else if task.family == Family::CpuMoe {
+                "There is no floor, as a processor does not state its peak rates."
             }
         }
         (rejected(report))

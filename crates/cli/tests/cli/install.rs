@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use crate::mock::sha256;
 use crate::rig::{CPU, Ran, Rig, W8A8, W8A8_FILE, column, walk};
 
 const DENSE: &str = "vllm/model_executor/layers/quantization/utils/configs";
@@ -107,11 +108,21 @@ fn installs_from_several_save_folders_add_up() {
         tune("--shape 256x512 --batch-size 2 --save-dir b"),
         tune("--shape 512x256 --batch-size 1 --save-dir c"),
     ];
-    ["a", "b", "c"].map(|folder| rig.json(&format!("install {folder} --to all")));
+    for folder in ["a", "b", "c"] {
+        rig.json(&format!("install {folder} --to all"));
+    }
     let file = rig.read(&format!("all/{}", results[0]["file"].as_str().unwrap()));
     for (result, section) in results.iter().zip(["512_256", "512_256", "256_512"]) {
         assert_eq!(file[section][result["batch_size"].to_string()], result["config"]);
     }
+
+    // vLLM shares the variable, and so the folder.
+    rig.json(&format!("tune {MOE}"));
+    rig.json("install --to all");
+    rig.json(&format!("install --undo {omni} --to all"));
+    assert_eq!(rig.files("all", "json").into_keys().collect::<Vec<_>>(), [MOE_FILE]);
+    rig.json("install --undo --to all");
+    assert_eq!(contents(&rig, "all"), []);
 }
 
 #[test]
@@ -124,6 +135,8 @@ fn sglangs_own_files_are_mirrored_and_never_hide_a_tuned_one() {
     }
     rig.write(&format!("{SGLANG_MOE}/triton_3_8_0/E=2,N=2,device_name=NVIDIA_L4.json"), table(17));
     rig.json(&format!("tune {MOE} {sglang}"));
+    rig.write(&format!("tuned/configs/triton_3_1_0/{MOE_FILE}"), table(64));
+    rig.run(&format!("install {sglang} --to tuned")).refused(2, "name another with --to");
     let install = |folder: &str| rig.json(&format!("install {folder} {sglang} --to site --triton-version 3.7.1"));
     let installed = install("tuned");
     assert_eq!(actions(&installed), json!(["add", "add", "mirror", "mirror"]));
@@ -162,4 +175,16 @@ fn what_cannot_be_installed_is_refused_with_the_cause() {
     rig.write(&format!("tuned/{MOE_FILE}"), table(17));
     rig.run("install --engine vllm --to new").refused(1, "powers of two");
     assert!(!rig.path("new").exists());
+}
+
+/// As the first release writes it. Later ones must still find the way back.
+#[test]
+fn a_version_1_record_is_undone() {
+    let (rig, written) = (Rig::new(), table(16));
+    let line = json!({"replaced": true, "mirror": false, "digests": [sha256(written.as_bytes())]});
+    rig.write("site/.tiletune-install/record", json!({"format_version": 1, "files": {MOE_FILE: line}}).to_string());
+    rig.write(&format!("site/.tiletune-install/backup/{MOE_FILE}.orig"), table(32));
+    rig.write(&format!("site/{MOE_FILE}"), written);
+    rig.json("install --undo --engine vllm --to site");
+    assert_eq!(contents(&rig, "site"), [(rig.path("site").join(MOE_FILE), table(32).into_bytes())]);
 }

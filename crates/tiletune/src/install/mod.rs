@@ -146,7 +146,13 @@ impl InstallOptions {
 /// Puts the save folder's files where their engine reads them, with a backup of whatever they change, and then asks
 /// which files the engine would take. Nothing is changed if one of them fails [`check`](crate::check()).
 pub fn install(job: &Job, options: &InstallOptions) -> Result<Installed, Error> {
-    let ((engine, saved), machine) = (saved_files(job)?, Machine::new(job));
+    let ((engine, mut saved), machine) = (saved_files(job)?, Machine::new(job));
+    let triton_version = (engine == Engine::Sglang).then(|| machine.triton_version()).flatten();
+    // Of one file in several Triton versions' folders, only the one that the engine would take.
+    saved.retain(|saved| {
+        let taken = saved.name.find_in(engine, &saved.device, triton_version.as_deref(), &job.save_dir);
+        taken.ok().flatten().is_none_or(|taken| taken.ends_with(&saved.file))
+    });
     for path in saved.iter().map(|saved| job.save_dir.join(&saved.file)) {
         if let Some(problem) = check::first_error(&path, engine) {
             return Err(Error::new(format!(
@@ -155,7 +161,6 @@ pub fn install(job: &Job, options: &InstallOptions) -> Result<Installed, Error> 
             )));
         }
     }
-    let triton_version = (engine == Engine::Sglang).then(|| machine.triton_version()).flatten();
     let shipped = |name: &FileName| {
         let package = machine.package(engine)?;
         let lacking = || Error::new(format!("{} has no folder for these files; is it {engine}?", package.display()));
@@ -176,6 +181,11 @@ pub fn install(job: &Job, options: &InstallOptions) -> Result<Installed, Error> 
         if let Some(variable) = variable.filter(|_| !in_package) {
             installed.variables.insert(variable, root.clone());
             if let Some(versions) = file.iter().next().filter(|_| engine == Engine::Sglang) {
+                if root.canonicalize().ok() == job.save_dir.canonicalize().ok() {
+                    return Err(Error::usage(
+                        "SGLang's own files would be mirrored into the save folder; name another with --to",
+                    ));
+                }
                 hidden.insert((place.clone(), shipped(&saved.name)?, PathBuf::from(versions)));
             }
         }
@@ -234,7 +244,9 @@ pub fn uninstall(job: &Job, options: &InstallOptions) -> Result<Installed, Error
         roots.insert(options.folder(engine, name.folder_variable(engine))?);
     }
     for root in roots {
-        installed.changes.extend(Record::open(&root)?.undo(options.dry_run)?);
+        installed
+            .changes
+            .extend(Record::open(&root)?.undo(|file| Saved::new(file, engine).is_some(), options.dry_run)?);
     }
     let unseen = package.err().filter(|_| engine != Engine::Native);
     installed.notes.extend(unseen.map(|cause| format!("the engine's package was not looked at: {cause}")));

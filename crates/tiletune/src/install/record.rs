@@ -68,6 +68,10 @@ impl Record {
         self.root.join(FOLDER).join("record")
     }
 
+    fn save(&self) -> Result<(), Error> {
+        Ok(replace_file(&self.path(), format!("{:#}\n", serde_json::json!(self.stored)).as_bytes())?)
+    }
+
     /// Its name is none that an engine would load.
     pub fn backup(&self, file: &Path) -> PathBuf {
         self.root.join(FOLDER).join("backup").join(file).with_added_extension("orig")
@@ -102,14 +106,14 @@ impl Record {
                 written.digests.extend(contents.map(digest));
             }
         }
-        replace_file(&self.path(), format!("{:#}\n", serde_json::json!(self.stored)).as_bytes())?;
+        self.save()?;
         files.iter().try_for_each(|&(file, contents, _)| put(&self.root.join(file), contents))
     }
 
-    /// Puts back what stood in the folder, but leaves a file that someone else has changed since.
-    pub fn undo(self, dry_run: bool) -> Result<Vec<Change>, Error> {
-        let mut changes = Vec::new();
-        for (file, written) in &self.stored.files {
+    /// Puts back what stood at the `wanted` files' places, but leaves one that someone else has changed since.
+    pub fn undo(mut self, wanted: impl Fn(&Path) -> bool, dry_run: bool) -> Result<Vec<Change>, Error> {
+        let (mut changes, recorded) = (Vec::new(), self.stored.files.len());
+        for (file, written) in self.stored.files.iter().filter(|(file, _)| wanted(file)) {
             let (path, backup) = (self.root.join(file), self.backup(file));
             let Some(present) = read(&path)? else { continue };
             let original =
@@ -127,9 +131,13 @@ impl Record {
             changes.push(Change { path, action, backup, made: !dry_run });
         }
         // The backup of a file that was left is still the only copy of its original.
-        if !dry_run && !self.stored.files.is_empty() && changes.iter().all(|change| change.backup.is_none()) {
-            let folder = self.root.join(FOLDER);
-            fs::remove_dir_all(&folder).map_err(Error::io("remove", &folder))?;
+        let kept: Vec<_> = changes.iter().filter(|change| change.backup.is_some()).map(|change| &change.path).collect();
+        self.stored.files.retain(|file, _| !wanted(file) || kept.contains(&&self.root.join(file)));
+        let folder = self.root.join(FOLDER);
+        match self.stored.files.len() {
+            left if dry_run || left == recorded => {}
+            0 => fs::remove_dir_all(&folder).map_err(Error::io("remove", &folder))?,
+            _ => self.save()?,
         }
         Ok(changes)
     }
