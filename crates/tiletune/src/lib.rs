@@ -98,7 +98,7 @@ pub use {
     tiletune_shapes::Overrides,
     tiletune_space::{Estimate, NativePath as GpuPath, Rejection, Space},
     tiletune_tune::{Outcome, Replay, ReplayChoice, Timing},
-    totals::Totals,
+    totals::{Total, Totals},
 };
 
 /// The tables in the project's `configs/` folder. Add a save folder of your own with [`Catalog::with_folder`].

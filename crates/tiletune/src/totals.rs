@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use crate::report::geometric_mean;
 use crate::{Engine, Family, Report, TaskReport};
 
 /// The time of all of a model's layers of some families, on one rank.
@@ -16,14 +17,31 @@ pub struct Totals {
     pub engine: Engine,
     /// One family, or all those of the model that have the same batch sizes.
     pub families: Vec<Family>,
-    /// By batch size, microseconds with the default configs and with the tuned ones.
-    pub us: BTreeMap<u32, [f64; 2]>,
+    /// By batch size.
+    pub times: BTreeMap<u32, Total>,
+}
+
+/// The microseconds of all those layers at one batch size.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Total {
+    /// With the default configs.
+    pub default_us: f64,
+    /// As the engine comes: with the files that it ships, and the defaults where it has none.
+    pub shipped_us: f64,
+    /// With the tuned ones.
+    pub tuned_us: f64,
 }
 
 impl Totals {
-    /// The default's time over the tuned one, by geometric mean over the batch sizes.
-    pub fn gain(&self) -> f64 {
-        crate::report::geometric_mean(self.us.values().map(|[default, tuned]| default / tuned)).unwrap_or(1.0)
+    /// A rival's time over the tuned one, by geometric mean over the batch sizes.
+    pub fn gain_over(&self, rival: impl Fn(&Total) -> f64) -> f64 {
+        geometric_mean(self.times.values().map(|total| rival(total) / total.tuned_us)).unwrap_or(1.0)
+    }
+
+    /// Whether a file that the engine ships makes any difference.
+    pub fn has_shipped(&self) -> bool {
+        self.times.values().any(|total| total.shipped_us != total.default_us)
     }
 }
 
@@ -44,10 +62,15 @@ impl Report {
     }
 }
 
-fn add(parts: impl Iterator<Item = BTreeMap<u32, [f64; 2]>>) -> Option<BTreeMap<u32, [f64; 2]>> {
-    let sum = parts.reduce(|sum, part| {
-        let both = |(size, us): (u32, [f64; 2])| part.get(&size).map(|more| (size, [us[0] + more[0], us[1] + more[1]]));
-        sum.into_iter().filter_map(both).collect()
+fn add(parts: impl Iterator<Item = BTreeMap<u32, Total>>) -> Option<BTreeMap<u32, Total>> {
+    let sum = parts.reduce(|mut sum, part| {
+        sum.retain(|size, _| part.contains_key(size));
+        for (size, total) in &mut sum {
+            total.default_us += part[size].default_us;
+            total.shipped_us += part[size].shipped_us;
+            total.tuned_us += part[size].tuned_us;
+        }
+        sum
     });
     sum.filter(|sum| !sum.is_empty())
 }
@@ -66,12 +89,15 @@ fn of_family(parts: &[&TaskReport]) -> Option<Totals> {
         let (last, count) = (downs.iter().find(same_layer).unwrap_or(first), first.task.count.map(f64::from));
         let pairs = first.measurements.iter().filter_map(|before| {
             let after = last.measurements.iter().find(|after| after.batch_size == before.batch_size)?;
-            Some((before.batch_size, [count? * before.default_us?, count? * after.time_us]))
+            let (count, default) = (count?, before.default_us?);
+            let [default_us, shipped_us, tuned_us] =
+                [default, before.shipped_us.unwrap_or(default), after.time_us].map(|us| count * us);
+            Some((before.batch_size, Total { default_us, shipped_us, tuned_us }))
         });
         pairs.collect()
     };
-    let us = add(layers.iter().map(of_layer))?;
-    Some(Totals { model: task.model.clone(), engine: task.engine, families: vec![task.family], us })
+    let times = add(layers.iter().map(of_layer))?;
+    Some(Totals { model: task.model.clone(), engine: task.engine, families: vec![task.family], times })
 }
 
 /// A model's experts and its linear layers together, which serve the same batches.
@@ -81,9 +107,9 @@ fn of_model(experts: &Totals, all: &[Totals]) -> Option<Totals> {
             each.families == [family] && (&each.model, each.engine) == (&experts.model, experts.engine)
         };
         // With two, the model was tuned on several devices, and they cannot be paired.
-        <[&Totals; 1]>::try_from(all.iter().filter(alike).collect::<Vec<_>>()).ok().map(|[only]| only.us.clone())
+        <[&Totals; 1]>::try_from(all.iter().filter(alike).collect::<Vec<_>>()).ok().map(|[only]| only.times.clone())
     };
     let families = vec![Family::FusedMoe, Family::W8a8Block];
-    let us = add([of(families[0])?, of(families[1])?].into_iter()).filter(|_| experts.families == families[..1])?;
-    Some(Totals { families, us, ..experts.clone() })
+    let times = add([of(families[0])?, of(families[1])?].into_iter()).filter(|_| experts.families == families[..1])?;
+    Some(Totals { families, times, ..experts.clone() })
 }

@@ -2,8 +2,8 @@
 
 use tiletune::Report;
 
-use super::{SUMMARY_HEADER, conditions, headline, summary_row, totals_title};
-use crate::text::{list, ratio};
+use super::{SUMMARY_HEADER, conditions, headline, summary_row, totals_gain, totals_title};
+use crate::text::list;
 
 /// Text that Markdown shows as it is, on one line.
 fn literal(text: &str) -> String {
@@ -20,9 +20,10 @@ fn literal(text: &str) -> String {
 pub fn markdown(report: &Report) -> String {
     let row = |cells: [String; 6]| format!("| {} |\n", list(cells.iter().map(|cell| literal(cell)), " | "));
     let rows: String = report.tasks.iter().map(summary_row).map(row).collect();
-    let totals = report.totals().into_iter().map(|totals| {
-        format!("- {}: {} the default's speed.\n", literal(&totals_title(&totals)), ratio(Some(totals.gain())))
-    });
+    let totals = report
+        .totals()
+        .into_iter()
+        .map(|totals| format!("- {}: {}.\n", literal(&totals_title(&totals)), totals_gain(&totals)));
     let conditions = conditions(report).into_iter().map(|(title, values)| format!("{title}: {}.", literal(&values)));
     format!(
         "{}\n\n{}|---|---|--:|--:|--:|---|\n{rows}\n{}- Gains are geometric means over batch sizes. {}\n",

@@ -69,6 +69,14 @@ fn totals_title(Totals { model, engine, families, .. }: &Totals) -> String {
     format!("All {} layers of {} on {engine}", list(families, " and "), model.as_deref().unwrap_or("the model"))
 }
 
+fn totals_gain(totals: &Totals) -> String {
+    let [default, shipped] = [totals.gain_over(|total| total.default_us), totals.gain_over(|total| total.shipped_us)];
+    match totals.has_shipped() {
+        true => format!("{shipped:.2}x the speed with the engine's own files, and {default:.2}x the default's"),
+        false => format!("{default:.2}x the default's speed"),
+    }
+}
+
 /// Each device and version that some result was measured with.
 fn conditions(report: &Report) -> Vec<(&'static str, String)> {
     let facts = [

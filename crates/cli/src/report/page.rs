@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use tiletune::{Family, Measurement, Report, TaskReport, Totals};
+use tiletune::{Family, Measurement, Report, TaskReport, Total, Totals};
 
 use super::chart::{Series, chart};
-use super::{SUMMARY_HEADER, conditions, headline, markdown, summary_row, totals_title, verdict};
+use super::{SUMMARY_HEADER, conditions, headline, markdown, summary_row, totals_gain, totals_title, verdict};
 use crate::text::{self, count, key, ratio, time};
 
 type Time = fn(&Measurement) -> Option<f64>;
@@ -77,17 +77,22 @@ fn summary(report: &Report) -> Markup {
 
 fn whole_model(totals: &Totals) -> Markup {
     let key = key(totals.families[0], totals.engine);
-    let series = |name, value: fn([f64; 2]) -> f64| Series {
-        name,
-        points: totals.us.iter().map(|(&size, &us)| (size, value(us), 0.0)).collect(),
+    let lines = |value: fn(&Total, f64) -> f64| {
+        let series = |name, us: fn(&Total) -> f64| Series {
+            name,
+            points: totals.times.iter().map(|(&size, total)| (size, value(total, us(total)), 0.0)).collect(),
+        };
+        let shipped = totals.has_shipped().then(|| series("shipped", |total| total.shipped_us));
+        let [default, tuned] = [series("default", |total| total.default_us), series("tuned", |total| total.tuned_us)];
+        [Some(default), shipped, Some(tuned)].into_iter().flatten().collect()
     };
     html! {
         section {
             h3 { (totals_title(totals)) }
-            p { strong { (ratio(Some(totals.gain()))) } " the default's speed." }
+            p { strong { (totals_gain(totals)) "." } }
             div.charts {
-                (chart([key, "time, ms"], vec![series("default", |us| us[0] / 1e3), series("tuned", |us| us[1] / 1e3)]))
-                (chart([key, "speed over the default's"], vec![series("default", |_| 1.0), series("tuned", |us| us[0] / us[1])]))
+                (chart([key, "time, ms"], lines(|_, us| us / 1e3)))
+                (chart([key, "speed over the default's"], lines(|total, us| total.default_us / us)))
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Plans, and the results of runs.
 
-use tiletune::{Family, Job, Measurement, Plan, Replay, Report, TaskReport, Totals};
+use tiletune::{Family, Job, Measurement, Plan, Replay, Report, TaskReport, Total, Totals};
 
 use super::{HEADING, config, count, heading, is_level, key, list, paint, ratio, table, time};
 
@@ -81,17 +81,13 @@ fn times(TaskReport { task, measurements, .. }: &TaskReport) -> String {
 }
 
 fn whole_model(totals: &Totals) -> String {
-    let row = |(size, &[default, tuned]): (&u32, &[f64; 2])| {
-        vec![
-            size.to_string(),
-            format!("{:.3}", default / 1e3),
-            format!("{:.3}", tuned / 1e3),
-            ratio(Some(default / tuned)),
-        ]
+    let row = |(size, &Total { default_us, shipped_us, tuned_us, .. }): (&u32, &Total)| {
+        let times = [default_us, shipped_us, tuned_us].map(|us| format!("{:.3}", us / 1e3));
+        [&[size.to_string()], &times[..], &[ratio(Some(shipped_us / tuned_us))]].concat()
     };
-    let header = [key(totals.families[0], totals.engine), "default ms", "tuned ms", "gain"];
+    let header = [key(totals.families[0], totals.engine), "default ms", "as shipped ms", "tuned ms", "gain"];
     let title = format!("{}: all such layers of the model, on one rank", list(&totals.families, " and "));
-    format!("{}\n{}", paint(HEADING, &title), table(&header, totals.us.iter().map(row).collect(), 0))
+    format!("{}\n{}", paint(HEADING, &title), table(&header, totals.times.iter().map(row).collect(), 0))
 }
 
 /// One line for each task.

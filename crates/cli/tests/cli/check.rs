@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::engines::{OMNI, SGLANG, VLLM, package};
 use crate::mock::Scenario;
-use crate::rig::{Ran, Rig, W8A8_FILE, column, items, walk, workspace};
+use crate::rig::{DENSE, Ran, Rig, W8A8_FILE, column, items, walk, workspace};
 
 #[test]
 fn check_reports_what_we_tolerate_and_the_engine_does_not() {
@@ -123,7 +123,7 @@ fn a_model_lists_the_files_that_the_engine_would_take() {
     let tuned = rig.json("tune fused-moe --model Mixtral-8x7B --dtype fp8_w8a8 --batch-size 4 --budget 3");
     let moe = format!("tuned/{}", tuned["results"][0]["file"].as_str().unwrap());
     rig.json("tune w8a8-block --shape 512x1024 --batch-size 4 --budget 3");
-    let shipped = format!("vllm/model_executor/layers/quantization/utils/configs/{W8A8_FILE}");
+    let shipped = format!("{DENSE}/{W8A8_FILE}");
     rig.write(&shipped, "{}");
     // With no GPU, the files' own device is taken.
     rig.stage(Scenario { gpus: Vec::new(), ..Scenario::default() });

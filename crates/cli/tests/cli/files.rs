@@ -5,9 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::mock::{DEFAULT_TILE, Scenario};
-use crate::rig::{Ran, Rig, Running, W8A8, W8A8_FILE, column, items, measured, tile, workspace};
-
-const SHIPPED: &str = "vllm/model_executor/layers/quantization/utils/configs";
+use crate::rig::{DENSE, Ran, Rig, Running, W8A8, W8A8_FILE, column, items, measured, tile, workspace};
 
 fn entry(block_m: u32) -> Value {
     json!({"BLOCK_SIZE_M": block_m, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 64, "GROUP_SIZE_M": 2, "num_warps": 4, "num_stages": 3})
@@ -27,7 +25,7 @@ fn untuned_batch_sizes_hold_the_shipped_entry_or_else_the_default() {
     assert!(fillers.len() == 16 && fillers.iter().all(|(_, entry)| tile(entry) == DEFAULT_TILE), "{file}");
 
     let rig = Rig::new();
-    rig.write(&format!("{SHIPPED}/{W8A8_FILE}"), json!({"1": entry(16), "100": entry(64)}).to_string());
+    rig.write(&format!("{DENSE}/{W8A8_FILE}"), json!({"1": entry(16), "100": entry(64)}).to_string());
     let report = rig.json(&format!("tune {W8A8}"));
     assert!(report["results"][0]["previous_us"].is_number());
     let file = saved(&rig);

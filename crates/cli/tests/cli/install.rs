@@ -5,9 +5,8 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::mock::sha256;
-use crate::rig::{CPU, Ran, Rig, W8A8, W8A8_FILE, column, walk};
+use crate::rig::{CPU, DENSE, Ran, Rig, W8A8, W8A8_FILE, column, walk};
 
-const DENSE: &str = "vllm/model_executor/layers/quantization/utils/configs";
 const SGLANG_MOE: &str = "sglang/srt/layers/moe/moe_runner/triton_utils/configs";
 const MOE: &str = "fused-moe --model Mixtral-8x7B --batch-size 4 --budget 3";
 const MOE_FILE: &str = "E=8,N=14336,device_name=NVIDIA_H100_80GB_HBM3.json";

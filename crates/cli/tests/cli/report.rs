@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::mock::{Fault, Scenario, Victims};
-use crate::rig::{CPU, Ran, Rig, W8A8, W8A8_FILE, column, items, variable, workspace};
+use crate::rig::{CPU, DENSE, Ran, Rig, W8A8, W8A8_FILE, column, items, variable, workspace};
 
 const MODEL: &str = "--model DeepSeek-V3 -tp 8 --batch-size 4,64 --budget 4";
 const HOSTILE: &str = "<img src=x onerror=alert(1)>|*&amp;<script>";
@@ -31,7 +31,8 @@ fn a_save_folder_gives_what_its_run_reported() {
             items(&run["results"]).iter().find(|each| each["file"] == task["file"] && each["batch_size"] == 64);
         task["count"].as_f64().unwrap() * result.unwrap()["time_us"].as_f64().unwrap()
     };
-    let [experts, linear, all] = [0, 1, 2].map(|index| saved["totals"][index]["us"]["64"][1].as_f64().unwrap());
+    let [experts, linear, all] =
+        [0, 1, 2].map(|index| saved["totals"][index]["times"]["64"]["tuned_us"].as_f64().unwrap());
     assert!((dense.map(layer_us).sum::<f64>() / linear - 1.0).abs() < 1e-9 && experts + linear == all);
 
     let shown = ["DeepSeek-V3 at TP 8", "NVIDIA H100 80GB HBM3", "3.6.0", "0.35.0", "untried config"];
@@ -66,7 +67,7 @@ fn it_says_when_the_shipped_file_was_as_good() {
     let rig = Rig::new();
     rig.json(&format!("tune {W8A8} --save-dir first"));
     let best = fs::read(rig.path("first").join(W8A8_FILE)).unwrap();
-    rig.write(&format!("vllm/model_executor/layers/quantization/utils/configs/{W8A8_FILE}"), best);
+    rig.write(&format!("{DENSE}/{W8A8_FILE}"), best);
     rig.json("tune w8a8-block --shape 512x1024 --batch-size 16,512 --budget 3");
     let markdown = rig.run("report").succeeded().out;
     assert!(markdown.starts_with("Tuning gained nothing") && markdown.contains("| 1.00x |"), "{markdown}");
@@ -74,6 +75,19 @@ fn it_says_when_the_shipped_file_was_as_good() {
         page(&rig).contains("gained nothing over the shipped file") && page(&rig).contains("<g class=\"shipped\">")
     );
     assert!(rig.run("report first").succeeded().out.starts_with("Tuning gained 3% or more on 1 of 1"));
+}
+
+#[test]
+fn the_whole_model_is_compared_with_the_engine_as_it_comes() {
+    let rig = Rig::new();
+    let first = rig.json(&format!("tune w8a8-block {MODEL} --save-dir first"));
+    let file = first["tasks"][0]["file"].as_str().unwrap();
+    rig.write(&format!("{DENSE}/{file}"), fs::read(rig.path("first").join(file)).unwrap());
+    let total = &rig.json(&format!("tune w8a8-block {MODEL}"))["totals"][0]["times"]["4"];
+    let us = |value: &serde_json::Value| value.as_f64().unwrap();
+    let saved_us = us(&first["tasks"][0]["count"]) * (40.0 - us(&first["results"][0]["time_us"]));
+    assert!((us(&total["default_us"]) - us(&total["shipped_us"]) - saved_us).abs() < 1e-6, "{total}");
+    assert!(rig.run("report").succeeded().out.contains("the speed with the engine's own files"));
 }
 
 #[test]

@@ -17,6 +17,8 @@ pub const TILETUNE: &str = env!("CARGO_BIN_EXE_tiletune");
 /// A small job on the mock GPU, and its file.
 pub const W8A8: &str = "w8a8-block --shape 512x1024 --batch-size 16,512 --budget 12";
 pub const W8A8_FILE: &str = "N=512,K=1024,device_name=NVIDIA_H100_80GB_HBM3,dtype=fp8_w8a8,block_shape=[128,128].json";
+/// Where vLLM keeps its W8A8 files.
+pub const DENSE: &str = "vllm/model_executor/layers/quantization/utils/configs";
 /// A toy layer on the real processor.
 pub const CPU: &str = "cpu-moe --expert_num 4 --hidden_size 128 --intermediate_size 64 --num_experts_per_tok 2 \
                        --layer_num 1 --test_iter 3 --threads 1";
