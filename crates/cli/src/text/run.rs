@@ -81,11 +81,13 @@ fn times(TaskReport { task, measurements, .. }: &TaskReport) -> String {
 }
 
 fn whole_model(totals: &Totals) -> String {
+    let shipped = usize::from(totals.has_shipped());
     let row = |(size, &Total { default_us, shipped_us, tuned_us, .. }): (&u32, &Total)| {
         let times = [default_us, shipped_us, tuned_us].map(|us| format!("{:.3}", us / 1e3));
-        [&[size.to_string()], &times[..], &[ratio(Some(shipped_us / tuned_us))]].concat()
+        [&[size.to_string()], &times[..=shipped], &times[2..], &[ratio(Some(shipped_us / tuned_us))]].concat()
     };
-    let header = [key(totals.families[0], totals.engine), "default ms", "as shipped ms", "tuned ms", "gain"];
+    let rivals = &["default ms", "shipped ms"][..=shipped];
+    let header = [&[key(totals.families[0], totals.engine)], rivals, &["tuned ms", "gain"]].concat();
     let title = format!("{}: all such layers of the model, on one rank", list(&totals.families, " and "));
     format!("{}\n{}", paint(HEADING, &title), table(&header, totals.times.iter().map(row).collect(), 0))
 }
