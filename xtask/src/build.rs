@@ -1,6 +1,7 @@
 //! Release builds, with or without the CUDA driver.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
@@ -33,21 +34,41 @@ pub fn link_folder(library: &Path) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
-/// Builds these targets, with the `cuda` feature if there is a `cuda` folder to link against. Gives the executables.
-pub fn release(targets: &[&str], cuda: Option<&Path>) -> anyhow::Result<BTreeMap<String, PathBuf>> {
+/// Runs `cargo build`, and gives what it says of each thing that it built.
+fn build(customise: impl FnOnce(&mut Command)) -> anyhow::Result<Vec<Value>> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.args(["build", "--release", "--message-format", "json-render-diagnostics"]).args(targets);
-    cargo.arg("--manifest-path").arg(workspace().join("Cargo.toml"));
-    if let Some(folder) = cuda {
-        cargo.args(["--features", "cuda"]).env("CUDA_LIBRARY_PATH", folder);
-    }
+    cargo.args(["build", "--message-format", "json-render-diagnostics"]);
+    customise(cargo.arg("--manifest-path").arg(workspace().join("Cargo.toml")));
     let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;
     ensure!(output.status.success(), "the build failed");
-    let executable = |line: &str| {
-        let message: Value = serde_json::from_str(line).ok()?;
+    Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(|line| serde_json::from_str(line).ok()).collect())
+}
+
+/// Builds these targets, with the `cuda` feature if there is a `cuda` folder to link against. Gives the executables.
+pub fn release(targets: &[&str], cuda: Option<&Path>) -> anyhow::Result<BTreeMap<String, PathBuf>> {
+    let messages = build(|cargo| {
+        cargo.arg("--release").args(targets);
+        if let Some(folder) = cuda {
+            cargo.args(["--features", "cuda"]).env("CUDA_LIBRARY_PATH", folder);
+        }
+    })?;
+    let executable = |message: &Value| {
         Some((message["target"]["name"].as_str()?.to_owned(), message["executable"].as_str()?.into()))
     };
-    Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(executable).collect())
+    Ok(messages.iter().filter_map(executable).collect())
+}
+
+/// Builds the shared library into the Python package, and gives the folder that holds the package.
+pub fn python_library(profile: &OsStr) -> anyhow::Result<PathBuf> {
+    let messages = build(|cargo| _ = cargo.args(["--package", "tiletune-python", "--profile"]).arg(profile))?;
+    let library = messages.iter().find(|message| message["target"]["name"] == "tiletune_cpu");
+    let library = library.and_then(|message| message["filenames"][0].as_str()).context("cargo built no library")?;
+    let folder = workspace().join("crates/python");
+    let copy = folder.join("tiletune/libtiletune_cpu.so");
+    // Writing over a library would crash a program that has it loaded.
+    fs::remove_file(&copy).ok();
+    fs::copy(library, &copy).with_context(|| format!("cannot write {}", copy.display()))?;
+    Ok(folder)
 }
 
 /// What to link against. The machine that packs seldom has a driver, and a stub does as well.

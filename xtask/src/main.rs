@@ -1,8 +1,8 @@
-//! Project chores: `cargo xtask tune`, `bundle` and `wheel`.
+//! Project chores: `cargo xtask tune`, `bundle`, `wheel` and `accuracy`.
 
 mod build;
 mod bundle;
-#[path = "../../crates/gpu-bench/build/driver.rs"]
+#[path = "../../crates/launch/build/driver.rs"]
 mod driver;
 
 use std::env;
@@ -14,7 +14,8 @@ use anyhow::Context;
 const USAGE: &str = "\
 cargo xtask tune [ARGS]       build tiletune, with GPU support if there is a driver, and run `tiletune tune ARGS`
 cargo xtask bundle [FOLDER]   pack what a GPU server without Rust needs [default: target/tiletune-bundle]
-cargo xtask wheel [ARGS]      build a Python wheel of the executables into target/wheels; ARGS go to `maturin build`";
+cargo xtask wheel [ARGS]      build the Python wheel into target/wheels; ARGS go to `maturin build`
+cargo xtask accuracy [ARGS]   measure the CPU layer's accuracy on a real model, beside its peers'";
 
 fn main() -> ExitCode {
     let mut arguments = env::args_os().skip(1);
@@ -22,6 +23,7 @@ fn main() -> ExitCode {
         Some("tune") => tune(arguments),
         Some("bundle") => bundle::bundle(arguments.next().map(Into::into)).map(|()| ExitCode::SUCCESS),
         Some("wheel") => wheel(arguments),
+        Some("accuracy") => accuracy(arguments),
         Some("help" | "--help" | "-h") => {
             println!("{USAGE}");
             return ExitCode::SUCCESS;
@@ -46,6 +48,9 @@ fn tune(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
 }
 
 fn wheel(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
+    let arguments: Vec<_> = arguments.collect();
+    let profile = arguments.windows(2).find(|pair| pair[0] == "--profile").map(|pair| pair[1].as_os_str());
+    build::python_library(profile.unwrap_or("release".as_ref()))?;
     let mut maturin = Command::new("maturin");
     maturin
         .arg("build")
@@ -53,6 +58,15 @@ fn wheel(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> 
         .current_dir(build::workspace())
         .env("CUDA_LIBRARY_PATH", build::cuda_folder()?);
     Ok(exit_code(maturin.status().context("cannot run maturin; `pip install maturin` installs it")?))
+}
+
+fn accuracy(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
+    let folder = build::python_library("release".as_ref())?;
+    let others = env::var_os("PYTHONPATH").unwrap_or_default();
+    let path = env::join_paths([folder.clone()].into_iter().chain(env::split_paths(&others)))?;
+    let mut python = Command::new("python3");
+    python.arg(folder.join("benches/accuracy.py")).args(arguments).env("PYTHONPATH", path);
+    Ok(exit_code(python.status().context("cannot run python3")?))
 }
 
 fn exit_code(status: ExitStatus) -> ExitCode {

@@ -4,17 +4,20 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use tiletune::{Engine, Error, InstallOptions, Job};
+use tiletune::{Engine, InstallOptions, Job};
 
 use crate::job::{Flags, Layers, Machine, Model};
 use crate::ray::RayFlags;
+use crate::server::{self, ProveFlags, Served, ServerCommand};
+use crate::typed::{respell, seconds, shape};
 
 /// Tunes the kernels of LLM inference engines, and writes the config files that they load.
 #[derive(Parser)]
 #[command(name = "tiletune", version)]
 #[command(
-    after_help = "From a model to a faster server:\n  tiletune doctor\n  tiletune tune --model DeepSeek-V3 --tp-size 8\n  tiletune install --yes\n  tiletune report"
+    after_help = "From a server's command to a faster server:\n  tiletune tune  -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2\n  tiletune prove -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2\n  tiletune run   -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2"
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -27,15 +30,20 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the shapes, batch sizes and file names that a model calls for
+    /// List the shapes, batch sizes and files that a server or a model calls for, and the kernels that it runs
     #[command(
-        after_help = "Example:\n  tiletune plan --model DeepSeek-V3 --tp-size 8 --engine vllm --device-name 'NVIDIA H100 80GB HBM3'"
+        after_help = "Examples:\n  tiletune plan -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2\n  tiletune plan --model DeepSeek-V3 --tp-size 8 --engine vllm --device-name 'NVIDIA H100 80GB HBM3'"
     )]
-    Plan(Flags),
+    Plan {
+        #[command(flatten)]
+        flags: Flags,
+        #[command(flatten)]
+        server: ServerCommand,
+    },
 
     /// Search, verify, and merge the winners into the save folder. The same command resumes
     #[command(
-        after_help = "Examples:\n  tiletune tune --model DeepSeek-V3 --tp-size 8\n  tiletune tune cpu-moe --qlen 1 32"
+        after_help = "Examples:\n  tiletune tune -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2\n  tiletune tune --model DeepSeek-V3 --tp-size 8\n  tiletune tune cpu-moe --qlen 1 32"
     )]
     Tune {
         #[command(flatten)]
@@ -44,6 +52,29 @@ pub enum Command {
         search: SearchFlags,
         #[command(flatten)]
         ray: RayFlags,
+        #[command(flatten)]
+        server: ServerCommand,
+    },
+
+    /// Start a server with the files and flags that won for it
+    #[command(after_help = "Example:\n  tiletune run -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2")]
+    Run {
+        /// Print the variables and flags, and start nothing
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        served: Served,
+    },
+
+    /// Start a server without and with what won, send both the same loads, and give a verdict
+    #[command(
+        after_help = "It exits with 0 if the verdict is faster or same, and with 1 if it is slower, wrong or failed.\n\nExample:\n  tiletune prove -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2"
+    )]
+    Prove {
+        #[command(flatten)]
+        flags: ProveFlags,
+        #[command(flatten)]
+        served: Served,
     },
 
     /// What `tune --ray` runs on a node
@@ -58,6 +89,8 @@ pub enum Command {
         /// Also time the entries of this config file, or the winners of this landscape
         #[arg(long, value_name = "FILE")]
         against: Option<PathBuf>,
+        #[command(flatten)]
+        server: ServerCommand,
     },
 
     /// Fill the binary cache with no GPU, for `tune --cached-triton` on another machine
@@ -80,13 +113,13 @@ pub enum Command {
 
     /// Find files that the engine would not look for or not load, and entries that would fail or give wrong results
     #[command(
-        after_help = "Examples:\n  tiletune check tuned --engine sglang\n  tiletune check tuned --engine vllm --model DeepSeek-V3 --tp-size 8"
+        after_help = "Examples:\n  tiletune check -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2\n  tiletune check tuned --engine sglang\n  tiletune check tuned --engine vllm --model DeepSeek-V3 --tp-size 8"
     )]
     Check(Check),
 
     /// Put the tuned files where the engine reads them, and confirm that it would take them
     #[command(
-        after_help = "Examples:\n  tiletune install --dry-run\n  tiletune install --yes\n  tiletune install --undo"
+        after_help = "Examples:\n  tiletune install --dry-run\n  tiletune install --yes -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2\n  tiletune install --undo"
     )]
     Install(Install),
 
@@ -143,33 +176,37 @@ pub struct Lookup {
     /// In tokens; for SGLang's LoRA, the chunk size
     #[arg(long, alias = "qlen", value_name = "M")]
     pub batch_size: u32,
-    /// Which of a MoT file's shapes
+    /// Which shape, in a MoT file or a LoRA file of vLLM's
     #[arg(long, value_name = "NxK", value_parser = shape)]
     pub shape: Option<[u32; 2]>,
 }
 
 #[derive(Args)]
 pub struct Check {
-    /// Config files, or folders of them
-    #[arg(required = true, value_name = "PATH")]
+    /// Config files, or folders of them [default with a server: tuned]
+    #[arg(required_unless_present = "server", value_name = "PATH")]
     paths: Vec<PathBuf>,
     /// Whose loader to hold them to: vllm, sglang, vllm-omni or native. With --model, its lookups are listed too
-    #[arg(long)]
-    engine: Engine,
+    #[arg(long, required_unless_present = "server")]
+    engine: Option<Engine>,
     #[command(flatten)]
     model: Model,
     #[command(flatten)]
     layers: Layers,
     #[command(flatten)]
     machine: Machine,
+    #[command(flatten)]
+    server: ServerCommand,
 }
 
 impl Check {
-    pub fn read(self) -> Result<(Vec<PathBuf>, Engine, Job), Error> {
+    pub fn read(self) -> anyhow::Result<(Vec<PathBuf>, Job)> {
         let mut job = self.machine.job();
-        job.engine = Some(self.engine);
+        job.engine = self.engine;
         self.model.apply(self.layers, &mut job)?;
-        Ok((self.paths, self.engine, job))
+        let paths = if self.paths.is_empty() { vec![job.save_dir.clone()] } else { self.paths };
+        job.save_dir = paths.iter().find(|path| path.is_dir()).cloned().unwrap_or(job.save_dir);
+        Ok((paths, self.server.apply(job)?))
     }
 }
 
@@ -213,15 +250,22 @@ pub struct Install {
     pub undo: bool,
     #[command(flatten)]
     machine: Machine,
+    #[command(flatten)]
+    model: Model,
+    #[command(flatten)]
+    layers: Layers,
+    #[command(flatten)]
+    server: ServerCommand,
 }
 
 impl Install {
-    pub fn read(self) -> (Job, InstallOptions) {
+    pub fn read(self) -> anyhow::Result<(Job, InstallOptions)> {
         let (mut job, mut options) = (self.machine.job(), InstallOptions::default());
         (job.save_dir, job.engine) = (self.folder.path(), self.engine);
         (options.folder, options.into_package) = (self.to, self.into_package);
         (options.change_package, options.dry_run) = (self.yes, self.dry_run);
-        (job, options)
+        self.model.apply(self.layers, &mut job)?;
+        Ok((self.server.apply(job)?, options))
     }
 }
 
@@ -261,28 +305,21 @@ impl SearchFlags {
 impl Cli {
     /// Parses a command line, or exits with help or a usage error.
     pub fn read(arguments: impl Iterator<Item = OsString>) -> Self {
-        // The original scripts have `-tp`, which is neither a short flag nor a long one.
-        let respell = |argument: OsString| match argument.to_str().and_then(|text| text.strip_prefix("-tp")) {
-            Some(rest) if rest.is_empty() || rest.starts_with('=') => format!("--tp-size{rest}").into(),
-            _ => argument,
-        };
         // A negative size is then refused as a value of its flag, and not as an unknown flag.
         let signed = |flag: clap::Arg| {
             let takes_values = flag.get_action().takes_values();
             flag.allow_negative_numbers(takes_values)
         };
         let command = Self::command().mut_subcommands(|command| command.mut_args(signed));
-        Self::from_arg_matches(&command.get_matches_from(arguments.map(respell))).unwrap_or_else(|error| error.exit())
+        let (own, server) = server::split(arguments.collect());
+        let matches =
+            command.try_get_matches_from(respell(&own).into_iter().chain(server)).unwrap_or_else(|mut error| {
+                // The parser's tip to put `--` before an unknown flag would make a server's command of it.
+                if error.kind() == ErrorKind::UnknownArgument {
+                    error.remove(ContextKind::Suggested);
+                }
+                error.exit()
+            });
+        Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
     }
-}
-
-pub fn shape(text: &str) -> Result<[u32; 2], String> {
-    let sizes = text.split_once(['x', 'X']).and_then(|(n, k)| Some([n.parse().ok()?, k.parse().ok()?]));
-    sizes.ok_or_else(|| "a shape is the output width by the input width, such as 4608x7168".into())
-}
-
-pub fn seconds(text: &str) -> Result<Duration, String> {
-    const YEAR: f64 = 365.0 * 86400.0;
-    let seconds = text.trim_end_matches('s').parse().ok().filter(|&seconds: &f64| seconds > 0.0 && seconds < YEAR);
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| "it takes a number of seconds above 0".into())
 }

@@ -6,17 +6,17 @@ use std::time::Duration;
 use clap::Args;
 use tiletune::{CpuPath, CpuQuant, Engine, Error, Family, GpuPath, Job, Precision, Shard};
 
-use crate::args::{seconds, shape};
+use crate::typed::{self, Several, seconds};
 
 #[derive(Args)]
 pub struct Flags {
-    /// mot, lora-csgmv, w8a8-block, fused-moe or cpu-moe [default: all that the model and machine call for]
+    /// mot, lora-csgmv, vllm-lora, w8a8-block, fused-moe or cpu-moe [default: all that the model and machine call for]
     family: Option<Family>,
     #[command(flatten)]
     model: Model,
     /// Tokens; for mot, images; for lora-csgmv, chunk sizes [default: the standard ones]
-    #[arg(long, visible_aliases = ["qlen", "chunk-sizes"], alias = "batch-sizes", num_args = 1.., value_delimiter = ',', value_name = "M")]
-    batch_size: Vec<u32>,
+    #[arg(long, visible_aliases = ["qlen", "chunk-sizes"], alias = "batch-sizes", num_args = 1.., value_name = "M", value_parser = typed::sizes)]
+    batch_size: Vec<Several<u32>>,
     /// vllm, sglang, vllm-omni or native [default: the one installed engine that has the family]
     #[arg(long)]
     engine: Option<Engine>,
@@ -50,14 +50,41 @@ pub struct Model {
     #[arg(long, alias = "tp", alias = "tensor-parallel-size", value_name = "N")]
     tp_size: Option<u32>,
     /// Groups of ranks that experts are dealt out to. Equal to --tp-size, each rank has whole experts
-    #[arg(long, default_value_t = 1, value_name = "N")]
+    #[arg(long, aliases = ["ep", "expert-parallel-size"], default_value_t = 1, value_name = "N")]
     ep_size: u32,
+    /// Give each rank whole experts, as vLLM's flag does
+    #[arg(long)]
+    enable_expert_parallel: bool,
+    /// Data-parallel replicas. vLLM splits the experts over all their ranks
+    #[arg(long, aliases = ["dp", "data-parallel-size"], default_value_t = 1, value_name = "N")]
+    dp_size: u32,
+    /// SGLang before 1.0: split attention over --tp-size / --dp-size ranks only
+    #[arg(long)]
+    enable_dp_attention: bool,
+    /// SGLang: split attention over --tp-size / N ranks only
+    #[arg(long, alias = "attention-data-parallel-size", conflicts_with = "enable_dp_attention", value_name = "N")]
+    attn_dp_size: Option<u32>,
+    /// SGLang: groups of ranks that each hold all the experts
+    #[arg(long, alias = "moe-data-parallel-size", default_value_t = 1, value_name = "N")]
+    moe_dp_size: u32,
+    /// SGLang: 1 leaves the dense MLPs of a model with experts whole on every rank
+    #[arg(long, value_name = "N")]
+    moe_dense_tp_size: Option<u32>,
+    /// SGLang: keep the shared expert apart from the routed ones
+    #[arg(long)]
+    disable_shared_experts_fusion: bool,
+    /// The server's --quantization, such as fp8 or fp8_per_block
+    #[arg(long, value_name = "METHOD")]
+    quantization: Option<String>,
+    /// A server's log: tune exactly the files that it says are missing
+    #[arg(long, value_name = "FILE", conflicts_with = "shape")]
+    log: Option<PathBuf>,
     /// auto, bf16, fp16 (float16), w16a16, fp8_w8a8 (float8), int8_w8a8, int8_w8a16 or int4_w4a16
     #[arg(long, default_value = "auto")]
     dtype: Precision,
     /// Weight shapes for w8a8-block or mot, in place of a model's
-    #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "NxK", value_parser = shape)]
-    shape: Vec<[u32; 2]>,
+    #[arg(long, num_args = 1.., value_name = "NxK", value_parser = typed::shapes)]
+    shape: Vec<Several<[u32; 2]>>,
 }
 
 #[derive(Args)]
@@ -130,9 +157,12 @@ struct GpuFamilies {
     /// mot: the VAE tokens of one image
     #[arg(long, env = "VAE_CHUNK_SIZE", default_value_t = 1024, value_name = "TOKENS")]
     vae_chunk_size: u32,
-    /// lora-csgmv: the server's maximum LoRA rank
+    /// lora-csgmv, vllm-lora: the server's maximum LoRA rank
     #[arg(long)]
     rank: Option<u32>,
+    /// vllm-lora: the most adapters in one batch [default: the server's, or 1]
+    #[arg(long, value_name = "N")]
+    max_loras: Option<u32>,
     /// lora-csgmv with --hidden-size: the width of Q, K and V together [default: 4 times hidden]
     #[arg(long, value_name = "N")]
     qkv_output_dim: Option<u32>,
@@ -245,7 +275,7 @@ struct Idle {
 impl Flags {
     pub fn job(self) -> Result<Job, Error> {
         let mut job = self.machine.job();
-        (job.family, job.engine, job.batch_sizes) = (self.family, self.engine, self.batch_size);
+        (job.family, job.engine, job.batch_sizes) = (self.family, self.engine, typed::all(self.batch_size));
         (job.save_dir, job.seed, job.shard) = (self.save_dir, self.seed, self.shard);
         self.model.apply(self.layers, &mut job)?;
         self.cpu.apply(&mut job);
@@ -257,8 +287,13 @@ impl Flags {
 
 impl Model {
     pub fn apply(self, layers: Layers, job: &mut Job) -> Result<(), Error> {
-        (job.model, job.dtype, job.shapes) = (self.model, self.dtype, self.shape);
+        (job.model, job.dtype, job.shapes) = (self.model, self.dtype, typed::all(self.shape));
         (job.tp_size, job.ep_size) = (self.tp_size, self.ep_size);
+        (job.expert_parallel, job.dp_size) = (self.enable_expert_parallel, self.attn_dp_size.unwrap_or(self.dp_size));
+        job.dp_attention = self.enable_dp_attention || self.attn_dp_size.is_some();
+        (job.moe_dp_size, job.moe_dense_tp_size) = (self.moe_dp_size, self.moe_dense_tp_size);
+        (job.shared_experts_fusion, job.quantization) = (!self.disable_shared_experts_fusion, self.quantization);
+        self.log.map_or(Ok(()), |log| job.read_log(log))?;
         layers.families.apply(job);
         layers.sizes.apply(job)
     }
@@ -288,6 +323,7 @@ impl GpuFamilies {
         (job.vae_tokens, job.gpu_path) = (self.vae_chunk_size, self.gpu_path);
         (job.lora.rank, job.lora.qkv_output_dim, job.lora.total_tokens) =
             (self.rank, self.qkv_output_dim, self.total_tokens);
+        job.lora.max_loras = self.max_loras;
     }
 }
 

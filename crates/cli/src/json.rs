@@ -4,24 +4,25 @@ use std::path::Path;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
-use tiletune::{Entry, Family, Measurement, Replay, Report, TaskReport};
+use tiletune::{Advice, Entry, Measurement, Replay, Report, TaskReport};
 
 pub fn render(value: &impl Serialize) -> String {
     format!("{:#}\n", json!(value))
 }
 
-pub fn report(report: &Report) -> String {
+pub fn report(report: &Report, advice: Option<&Advice>) -> String {
     let run = json!({
         "skipped": report.plan.skipped,
         "failures": report.failures().collect::<Vec<_>>(),
         "timeline": report.timeline,
     });
+    let run = joined(run, advice.map_or(Value::Null, |advice| json!({"advice": advice})));
     render(&joined(joined(json!({"elapsed_s": report.timeline.elapsed_s}), measured(report)), run))
 }
 
 /// What a save folder holds, and where its page was written.
 pub fn results(report: &Report, page: &Path) -> String {
-    render(&joined(measured(report), json!({"page": page.to_string_lossy()})))
+    render(&joined(measured(report), json!({"proofs": report.proofs, "page": page.to_string_lossy()})))
 }
 
 fn measured(report: &Report) -> Value {
@@ -35,6 +36,7 @@ fn measured(report: &Report) -> Value {
         "results": results.collect::<Vec<_>>(),
         "tasks": tasks.collect::<Vec<_>>(),
         "totals": report.totals(),
+        "races": report.races,
         "notes": report.plan.notes,
     })
 }
@@ -42,7 +44,7 @@ fn measured(report: &Report) -> Value {
 fn result(TaskReport { task, conditions, .. }: &TaskReport, measurement: &Measurement) -> Value {
     let mut result =
         joined(json!({"family": task.family, "engine": task.engine, "file": task.file}), json!(measurement));
-    if task.family != Family::LoraCsgmv || task.engine == tiletune::Engine::Native {
+    if !tiletune::definition(task.family).counts_chunks(task.engine) {
         result["tokens_per_s"] = json!(1e6 * f64::from(measurement.batch_size) / measurement.time_us);
     }
     joined(result, json!({"shape": task.shape, "triton_version": conditions.get("triton")}))

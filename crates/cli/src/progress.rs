@@ -1,12 +1,12 @@
 //! Progress on standard error: bars on a terminal, and plain lines anywhere else.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
-use tiletune::{Event, Timeline};
+use tiletune::{Event, Plan, Report, Timeline};
 
 use crate::text;
 
@@ -28,6 +28,7 @@ pub struct Progress {
 #[derive(Default)]
 struct State {
     running: HashMap<String, Running>,
+    said: HashSet<String>,
     finished: usize,
     total: usize,
     /// When the work began, and the forecast in seconds.
@@ -64,8 +65,9 @@ impl Progress {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         match event {
             Event::Started { plan, expected_s, .. } => {
+                state.finished = 0;
                 (state.total, state.started) = (plan.tasks.len(), Some((Instant::now(), expected_s)));
-                self.say(&text::run::remarks(plan));
+                self.remark(&mut state, plan);
                 self.say(&format!(
                     "{}, which should take about {}\n",
                     text::count(state.total, "task"),
@@ -97,8 +99,18 @@ impl Progress {
                 ));
             }
             Event::Warning(warning) => self.say(&format!("{} {warning}\n", text::paint(text::DOUBTFUL, "warning:"))),
+            Event::Step(step) => self.say(&format!("{step}\n")),
             _ => {}
         }
+    }
+
+    /// Says what a plan skips and assumes, but nothing twice.
+    fn remark(&self, state: &mut State, plan: &Plan) {
+        let remarks = text::run::remarks(plan);
+        remarks
+            .split_inclusive('\n')
+            .filter(|line| state.said.insert(line.to_string()))
+            .for_each(|line| self.say(line));
     }
 
     fn bar(&self, title: String) -> ProgressBar {
@@ -108,8 +120,9 @@ impl Progress {
         )
     }
 
-    /// Says where the time went.
-    pub fn finish(&self, timeline: &Timeline) {
+    /// Says what has come up on the way, and where the time went.
+    pub fn finish(&self, Report { plan, timeline, .. }: &Report) {
+        self.remark(&mut self.state.lock().unwrap_or_else(PoisonError::into_inner), plan);
         let &Timeline { elapsed_s, preparing_s, waiting_s, measuring_s, compile_core_s, compiled, cached, .. } =
             timeline;
         let mut line =

@@ -1,14 +1,10 @@
-//! `tune --ray`, and the command that it runs on the nodes.
-
-use std::io;
+//! `tune --ray`.
 
 use anyhow::Context;
 use clap::Args;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
 use tiletune::Ray;
-
-use crate::args::{Cli, Command};
 
 #[derive(Args)]
 #[command(next_help_heading = "Ray")]
@@ -41,12 +37,4 @@ impl RayFlags {
         let arguments: Option<_> = std::env::args_os().map(|argument| argument.into_string().ok()).collect();
         Ok(Some((ray, arguments.context("with --ray, every argument must be UTF-8")?)))
     }
-}
-
-pub fn serve() -> Result<(), tiletune::Error> {
-    let parse = |arguments: &[String]| match Cli::read(arguments.iter().map(Into::into)).command {
-        Command::Tune { flags, search, .. } => Ok(search.apply(flags.job()?)),
-        _ => unreachable!("only `tune` takes --ray"),
-    };
-    Ray::serve(parse, &mut io::stdout())
 }

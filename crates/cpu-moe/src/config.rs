@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::crew::MAX_THREADS;
 use crate::error::{Error, check_size};
-use crate::kernel::TILE_ROWS;
-use crate::pool::MAX_THREADS;
+use crate::path::TILE_ROWS;
 use crate::shape::MAX_SIZE;
 use crate::weights::{DEPTH_STEP, HALF_PANEL, PANEL};
 use crate::{Path, Shape};
@@ -21,11 +21,11 @@ pub struct Config {
     pub n_block_up_gate: u32,
     /// Output columns in one down task of a one-token call. A multiple of 32.
     pub n_block_down: u32,
-    /// Columns whose integer sums are held at once, before SiLU or the weighted sum takes them. A multiple of 32.
+    /// Columns whose integer sums are held at once, before the activation or the weighted sum takes them. A multiple of 32.
     pub n_block: u32,
     /// The most tokens of one expert in one multiply.
     pub m_block: u32,
-    /// The depth of one pass over the held sums. A multiple of 64.
+    /// The depth of one pass over the held sums. A multiple of 64. On AMX, tokens that fit one micro-tile take one pass.
     pub k_block: u32,
     /// `n_block_up_gate` for calls with more than one token.
     pub n_block_up_gate_prefi: u32,
@@ -33,8 +33,8 @@ pub struct Config {
     pub n_block_down_prefi: u32,
     /// The instructions that multiply.
     pub path: Path,
-    /// The most tokens whose sums stay in registers, from 1 to 32. AVX-512 VNNI has room for 12, AVX-VNNI for 6 and
-    /// the other vector paths for 4. AMX rounds up to 16 or 32.
+    /// The most tokens whose sums stay in registers, from 1 to 32. AVX-512 VNNI has room for 12, NEON for 8,
+    /// AVX-VNNI for 6 and the other vector paths for 4. AMX rounds up to 16 or 32.
     pub micro_tile: u32,
     /// Where weights are fetched to ahead of their use.
     pub prefetch: Prefetch,
@@ -67,8 +67,9 @@ impl Config {
         Self {
             n_block_up_gate: share(shape.intermediate * shape.top_k, 4, 128),
             n_block_down: share(shape.hidden, 2, 256),
-            n_block: 128,
-            m_block: 256,
+            // A tile unit is fast enough to wait for activations and weights that are read again from the last cache.
+            n_block: if path == Path::Amx { 512 } else { 128 },
+            m_block: if path == Path::Amx { 512 } else { 256 },
             // A tile unit needs a pass's weights in the first cache. Vectors keep up from the second.
             k_block: if path == Path::Amx { 1024 } else { 8192 },
             n_block_up_gate_prefi: share(shape.intermediate * shape.top_k, 4, 256),

@@ -84,6 +84,17 @@ pub enum Error {
     /// A tuned file could not be named or read.
     #[error(transparent)]
     File(#[from] tiletune_tunecfg::Error),
+    /// An expert or an option does not fit the layer.
+    #[error("{0}")]
+    Mismatch(String),
+    /// A checkpoint or a saved layer cannot be used.
+    #[error("cannot load {}: {reason}", path.display())]
+    Weights {
+        /// The file or folder.
+        path: std::path::PathBuf,
+        /// What is wrong with it.
+        reason: String,
+    },
 }
 
 /// Checks that `value` is a positive multiple of `step`, and at most `most`.

@@ -5,14 +5,16 @@ use std::fmt;
 use half::bf16;
 use tiletune_tunecfg::{ConfigFile, Engine, Table};
 
+use crate::element::Float;
 use crate::error::{Error, check_length, check_size};
 use crate::file::{file_name, processor_name};
 use crate::forward::Forward;
 use crate::kernel::Kernel;
 use crate::memory::{Buffer, pieces};
+use crate::pack::{Packer, Source};
 use crate::scratch::Extent;
-use crate::weights::{Formats, pack_expert};
-use crate::{Batch, Config, Expert, Path, Pool, Quant, Shape};
+use crate::weights::{Form, Formats};
+use crate::{Activation, Batch, Config, Element, Expert, Path, Pool, Quant, Shape};
 
 /// The less common choices for a [`Layer`]. Start from the default and set fields.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,24 +30,53 @@ pub struct Options {
     pub skipped: Vec<usize>,
     /// Forces an instruction-set path, whatever a config says.
     pub path: Option<Path>,
+    /// What the experts do between their products; SiLU by default. A checkpoint or a saved layer brings its own.
+    pub activation: Activation,
+    /// Whether the experts [have biases](Expert::with_biases). A checkpoint or a saved layer knows by itself.
+    pub biases: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { max_len: 4096, expert_map: None, skipped: Vec::new(), path: None }
+        Self {
+            max_len: 4096,
+            expert_map: None,
+            skipped: Vec::new(),
+            path: None,
+            activation: Activation::Silu,
+            biases: false,
+        }
+    }
+}
+
+impl Options {
+    /// The stored expert of each slot, or `None` where it is skipped.
+    pub(crate) fn slots(&self, experts: usize) -> Result<Vec<Option<usize>>, Error> {
+        let stored = self.expert_map.clone().unwrap_or_else(|| (0..experts).collect());
+        check_length("expert_map", stored.len(), experts)?;
+        let mut slots: Vec<_> = stored.into_iter().map(Some).collect();
+        for &slot in &self.skipped {
+            let refusal = || Error::Parameter { name: "a skipped slot", value: slot, rule: format!("below {experts}") };
+            *slots.get_mut(slot).ok_or_else(refusal)? = None;
+        }
+        Ok(slots)
     }
 }
 
 /// One Mixture-of-Experts layer. The [crate's documentation](crate) has an example.
 pub struct Layer {
     pub(crate) extent: Extent,
-    quant: Quant,
-    pool: Pool,
+    pub(crate) activation: Activation,
+    pub(crate) pool: Pool,
+    /// The experts, one after the other. An expert's place here is its *home*.
     pub(crate) packed: Buffer<u8>,
-    /// For each slot: whether it is computed here, and the stored expert that it holds.
-    pub(crate) served: Vec<bool>,
-    stored: Vec<usize>,
-    /// Served slots that are yet to be loaded.
+    /// The home of each slot that is computed here.
+    pub(crate) homes: Vec<Option<usize>>,
+    /// The stored expert in each home.
+    pub(crate) stored: Vec<usize>,
+    /// Whether an expert map was given, so that the model may have more experts than the layer has slots.
+    is_mapped: bool,
+    /// Homes that are yet to be loaded.
     missing: Vec<usize>,
     forced: Option<Path>,
     default: Config,
@@ -55,31 +86,38 @@ pub struct Layer {
 impl Layer {
     /// A layer with no weights yet, and the default config.
     pub fn new(shape: Shape, quant: Quant, pool: &Pool, options: &Options) -> Result<Self, Error> {
-        check_size("max_len", options.max_len, 1, u32::MAX as usize)?;
-        let stored = options.expert_map.clone().unwrap_or_else(|| (0..shape.experts).collect());
-        check_length("expert_map", stored.len(), shape.experts)?;
-        let mut served = vec![true; shape.experts];
-        for &slot in &options.skipped {
-            let rule = || format!("below {}", shape.experts);
-            *served.get_mut(slot).ok_or_else(|| Error::Parameter {
-                name: "a skipped slot",
-                value: slot,
-                rule: rule(),
-            })? = false;
-        }
+        Self::empty(shape, [quant.into(); 2], pool, options)
+    }
 
-        let formats = Formats::new(shape, quant);
-        let mut packed = Buffer::default();
-        packed.reserve(shape.experts * formats.expert_bytes())?;
+    /// `forms` are those of the gate-and-up matrix and of the down matrix.
+    pub(crate) fn empty(shape: Shape, forms: [Form; 2], pool: &Pool, options: &Options) -> Result<Self, Error> {
+        let mut layer = Self::unfilled(shape, forms, pool, options)?;
+        for (home, stored) in layer.homes.iter_mut().zip(options.slots(shape.experts)?) {
+            *home = stored.map(|_| layer.stored.len());
+            layer.stored.extend(stored);
+        }
+        layer.missing = (0..layer.stored.len()).collect();
+        // A huge page would hold the shares of several nodes.
+        let huge = pool.lock().0.nodes() == 1;
+        layer.packed.reserve_in(layer.stored.len() * layer.extent.formats.expert_bytes(), huge)?;
+        Ok(layer)
+    }
+
+    /// A layer whose slots have no homes yet.
+    pub(crate) fn unfilled(shape: Shape, forms: [Form; 2], pool: &Pool, options: &Options) -> Result<Self, Error> {
+        check_size("max_len", options.max_len, 1, u32::MAX as usize)?;
+        options.activation.check()?;
+        let formats = Formats::new(shape, forms, options.activation.is_gated(), options.biases);
         let threads = pool.threads().min(Pool::available_threads());
         let layer = Self {
             extent: Extent::new(shape, formats, options.max_len),
-            quant,
+            activation: options.activation,
             pool: pool.clone(),
-            packed,
-            missing: (0..shape.experts).filter(|&slot| served[slot]).collect(),
-            served,
-            stored,
+            packed: Buffer::default(),
+            homes: vec![None; shape.experts],
+            stored: Vec::new(),
+            is_mapped: options.expert_map.is_some(),
+            missing: Vec::new(),
             forced: options.path,
             default: Config::new(shape, options.path.unwrap_or_else(Path::best), threads),
             table: Table::new(),
@@ -89,34 +127,56 @@ impl Layer {
     }
 
     /// Quantises stored expert `index` into every slot that holds it, which may be none. It keeps no copy of `expert`,
-    /// so a loader needs only one expert's source in memory at a time.
+    /// so a loader needs only one expert's source in memory at a time. With no expert map, `index` must be a slot.
     pub fn load_expert(&mut self, index: usize, expert: &Expert<'_>) -> Result<(), Error> {
         let Extent { shape, formats, .. } = self.extent;
-        expert.check(shape)?;
-        let slots: Vec<_> =
-            (0..shape.experts).filter(|&slot| self.served[slot] && self.stored[slot] == index).collect();
-        let Some((&first, copies)) = slots.split_first() else { return Ok(()) };
+        if !self.is_mapped && index >= shape.experts {
+            let rule = format!("below {}", shape.experts);
+            return Err(Error::Parameter { name: "the expert", value: index, rule });
+        }
+        expert.check(shape, formats.gated)?;
+        let refuse = |reason: &str| Err(Error::Mismatch(format!("expert {index} {reason}")));
+        match (expert.biases.is_some(), formats.biases) {
+            _ if formats.gate_up.is_kept() || formats.down.is_kept() => {
+                refuse("is floats, but the layer holds a 4-bit checkpoint's own values")
+            }
+            (true, false) => refuse("has biases, but the layer's options have none"),
+            (false, true) => refuse("has no biases, but the layer's options have them"),
+            _ => self.pack(index, expert.matrices().each_ref().map(|matrix| matrix as &dyn Source), expert.biases),
+        }
+    }
 
-        let size = formats.expert_bytes();
-        let home = first * size..(first + 1) * size;
-        let kernel = Kernel::new(self.default.path)?;
-        let packed =
-            pack_expert(&mut self.pool.lock().0, kernel, shape, &formats, expert, &mut self.packed[home.clone()]);
-        self.missing.retain(|slot| !slots.contains(slot));
-        if let Err(matrix) = packed {
-            self.missing.push(first);
-            return Err(Error::NotFinite { expert: index, matrix });
-        }
-        for slot in copies {
-            self.packed.copy_within(home.clone(), slot * size);
-        }
-        Ok(())
+    /// The sizes of the matrices and biases must be the layer's.
+    pub(crate) fn pack(
+        &mut self,
+        index: usize,
+        matrices: [&dyn Source; 3],
+        biases: Option<[&[f32]; 3]>,
+    ) -> Result<(), Error> {
+        let homes: Vec<_> = (0..self.stored.len()).filter(|&home| self.stored[home] == index).collect();
+        let Extent { shape, formats, .. } = &self.extent;
+        let packer = Packer { kernel: Kernel::new(self.default.path)?, shape: *shape, formats, matrices, biases };
+        self.missing.retain(|&home| self.stored[home] != index);
+        packer.pack(&mut self.pool.lock().0, &mut self.packed, &homes).map_err(|matrix| {
+            self.missing.extend(homes);
+            Error::NotFinite { expert: index, matrix }
+        })
+    }
+
+    pub(crate) fn check_loaded(&self) -> Result<(), Error> {
+        self.missing.first().map_or(Ok(()), |&home| Err(Error::NotLoaded { expert: self.stored[home] }))
+    }
+
+    /// The quantisation that names the layer's tuned file. A checkpoint's own 4-bit values count as int4.
+    fn quant(&self) -> Quant {
+        let form = self.extent.formats.gate_up.form;
+        Quant::ALL.into_iter().find(|&quant| form == quant.into()).unwrap_or(Quant::INT4)
     }
 
     /// Takes the table that was tuned for this processor, shape, quantisation and pool size from a save folder.
     /// Returns false, and changes nothing, if the folder has none.
     pub fn load_tuned(&mut self, folder: impl AsRef<std::path::Path>) -> Result<bool, Error> {
-        let name = file_name(self.extent.shape, self.quant, self.pool.threads());
+        let name = file_name(self.extent.shape, self.quant(), self.pool.threads());
         let file = match ConfigFile::read(folder.as_ref().join(name.path(Engine::Native, &processor_name(), None)?)) {
             Err(error) if error.is_not_found() => return Ok(false),
             file => file?,
@@ -151,10 +211,16 @@ impl Layer {
         self.extent.shape
     }
 
-    /// Runs a batch of any length into `output`, which is `[tokens][hidden]`. It allocates nothing.
+    /// Runs a batch of any length into `output`, which is `[tokens][hidden]`. It allocates nothing, but for the jobs
+    /// of a [borrowing](Pool::borrowing) pool.
     ///
     /// A token's result depends only on that token and its routing, to the last bit.
     pub fn forward(&self, batch: &Batch<'_>, output: &mut [bf16]) -> Result<(), Error> {
+        self.forward_into(batch, output)
+    }
+
+    /// As [`forward`](Self::forward), for any type of output. It need not be the input's.
+    pub fn forward_into<T: Element>(&self, batch: &Batch<'_>, output: &mut [T]) -> Result<(), Error> {
         let config = self.config(batch.input.len() / self.extent.shape.hidden);
         self.run(&config, Kernel::new(config.path)?, batch, output)
     }
@@ -167,35 +233,38 @@ impl Layer {
     }
 
     /// `config` must have been [prepared](Self::prepare).
-    pub(crate) fn run(
+    pub(crate) fn run<T: Element>(
         &self,
         config: &Config,
         kernel: Kernel,
         batch: &Batch<'_>,
-        output: &mut [bf16],
+        output: &mut [T],
     ) -> Result<(), Error> {
-        let Extent { shape, chunk, .. } = self.extent;
-        let tokens = batch.tokens(shape, output)?;
-        if let Some(&slot) = self.missing.first() {
-            return Err(Error::NotLoaded { expert: self.stored[slot] });
-        }
-        if tokens == 0 {
-            return Ok(());
-        }
-        let (extent, packed, served) = (&self.extent, &*self.packed, &*self.served);
-        let forward = Forward { extent, packed, served, config, kernel, decode: tokens == 1 };
-        let (crew, scratch) = &mut *self.pool.lock();
-        // Even chunks, since each reads all the weights however few tokens it has.
-        for part in pieces(0..tokens, tokens.div_ceil(tokens.div_ceil(chunk))) {
-            let output = &mut output[part.start * shape.hidden..part.end * shape.hidden];
-            forward.run(crew, scratch, &batch.slice(shape, part), output);
+        let tokens = batch.tokens(self.extent.shape, output.len())?;
+        self.check_loaded()?;
+        let Self { extent, activation, packed, homes, .. } = self;
+        let forward = Forward { extent, activation: *activation, packed, homes, config, kernel, decode: tokens == 1 };
+        if tokens > 0 {
+            self.run_chunks(&forward, tokens, batch, T::FLOAT, bytemuck::cast_slice_mut(output));
         }
         Ok(())
+    }
+
+    /// Not generic, so that it is compiled with this crate's optimisation and not with its user's.
+    fn run_chunks(&self, forward: &Forward<'_>, tokens: usize, batch: &Batch<'_>, float: Float, output: &mut [u8]) {
+        let Extent { shape, chunk, .. } = self.extent;
+        let (crew, scratch) = &mut *self.pool.lock();
+        let (_there, row_bytes) = (crew.settle(), shape.hidden * float.size());
+        // Even chunks, since each reads all the weights however few tokens it has.
+        for part in pieces(0..tokens, tokens.div_ceil(tokens.div_ceil(chunk))) {
+            let output = &mut output[part.start * row_bytes..part.end * row_bytes];
+            forward.run(crew, scratch, &batch.slice(shape, part), float, output);
+        }
     }
 }
 
 impl fmt::Debug for Layer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Layer").field("shape", &self.extent.shape).field("quant", &self.quant).finish_non_exhaustive()
+        f.debug_struct("Layer").field("shape", &self.extent.shape).field("quant", &self.quant()).finish_non_exhaustive()
     }
 }

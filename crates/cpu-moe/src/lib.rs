@@ -1,7 +1,8 @@
 //! A fast quantised Mixture-of-Experts layer for CPUs, and its tuner.
 //!
 //! For each token, a [`Layer`] computes `Σ weight * down(silu(gate · x) * (up · x))` over the experts that the token is
-//! routed to, on int8 or int4 weights. It picks its instructions ([`Path`]) when it runs, and its tiling ([`Config`])
+//! routed to, on int8 or int4 weights, or another [`Activation`] in SiLU's place.
+//! It picks its instructions ([`Path`]) when it runs, and its tiling ([`Config`])
 //! from a tuned table if it has one. Neither changes a bit of the result.
 //!
 //! ```
@@ -23,23 +24,37 @@
 //! # Ok::<_, tiletune_cpu_moe::Error>(())
 //! ```
 //!
+//! With the `checkpoint` feature, a `Checkpoint` loads layers from GGUF and safetensors files. [`Layer::save`] and
+//! [`Layer::open`] spare a second start the quantising.
+//!
 //! With the `tune` feature, which is on by default, a `Task` gives a search everything it needs to fill that table.
 
+mod activation;
 mod batch;
+#[cfg(feature = "checkpoint")]
+mod checkpoint;
 mod config;
 mod crew;
+mod element;
 mod error;
 mod expert;
 mod file;
+mod finish;
+mod fold;
 mod forward;
 mod kernel;
 mod layer;
 mod math;
 mod memory;
 mod multiply;
+mod nodes;
+mod pack;
 mod path;
 mod pool;
+mod quantise;
+mod rotate;
 mod route;
+mod saved;
 mod scratch;
 mod shape;
 #[cfg(feature = "tune")]
@@ -48,12 +63,16 @@ mod tuning;
 mod twin;
 mod weights;
 
+pub use activation::Activation;
 pub use batch::Batch;
+#[cfg(feature = "checkpoint")]
+pub use checkpoint::Checkpoint;
 pub use config::{Config, Prefetch};
+pub use element::{Element, Id};
 pub use error::Error;
 pub use expert::Expert;
 pub use file::{FAMILY, processor_name};
-pub use half::bf16;
+pub use half::{bf16, f16};
 pub use layer::{Layer, Options};
 pub use path::Path;
 pub use pool::Pool;

@@ -2,11 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
+use std::io;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut, Range};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapOptions};
 
 use crate::Error;
 
@@ -25,15 +28,35 @@ impl<T> Default for Buffer<T> {
 impl<T: Pod> Buffer<T> {
     /// Makes room for at least `len` elements. Growing drops the contents.
     pub(crate) fn reserve(&mut self, len: usize) -> Result<(), Error> {
+        self.reserve_in(len, true)
+    }
+
+    /// As `reserve`, in huge pages or in small ones.
+    pub(crate) fn reserve_in(&mut self, len: usize, _huge: bool) -> Result<(), Error> {
         if len > self.len() {
             let bytes = len.saturating_mul(size_of::<T>());
             let map = MmapMut::map_anon(bytes).map_err(|cause| Error::Memory { bytes, cause })?;
             // Only a hint: small pages work too.
             #[cfg(target_os = "linux")]
-            let _ = map.advise(memmap2::Advice::HugePage);
+            let _ = map.advise(if _huge { memmap2::Advice::HugePage } else { memmap2::Advice::NoHugePage });
             self.map = Some(map);
         }
         Ok(())
+    }
+}
+
+/// Refuses what opening might wait on for ever, such as a pipe.
+pub(crate) fn open_file(path: &std::path::Path) -> io::Result<File> {
+    if path.metadata()?.is_file() { File::open(path) } else { Err(io::Error::other("it is not a regular file")) }
+}
+
+impl Buffer<u8> {
+    /// `len` bytes of a file, from `offset` on. They stay the system's copy of the file until they are written to.
+    pub(crate) fn map(file: &File, offset: u64, len: usize) -> io::Result<Self> {
+        // SAFETY: a call into the system. Another program that rewrites the file in place would change the bytes under
+        // us, which the callers' documentation forbids; this crate only ever replaces a file.
+        let map = unsafe { MmapOptions::new().offset(offset).len(len).no_reserve_swap().map_copy(file) }?;
+        Ok(Self { map: Some(map), element: PhantomData })
     }
 }
 
@@ -90,4 +113,15 @@ pub(crate) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = R
 #[inline(always)]
 pub(crate) fn piece(index: usize, size: usize, len: usize) -> Range<usize> {
     len.min(index * size)..len.min((index + 1) * size)
+}
+
+/// Share `index` of `0..len`, cut into `shares` that are as even as can be.
+#[inline(always)]
+pub(crate) fn share(index: usize, shares: usize, len: usize) -> Range<usize> {
+    len * index / shares..len * (index + 1) / shares
+}
+
+/// Scratch memory carries nothing from one call to the next, so a panic cannot have spoilt it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 
+use crate::Batch;
 use crate::memory::pieces;
 
 /// One token's visit to one expert.
@@ -14,7 +15,8 @@ pub(crate) struct Pair {
 
 /// At most `m_block` pairs of one expert.
 pub(crate) struct Block {
-    pub(crate) slot: usize,
+    /// The expert's place among the packed ones.
+    pub(crate) home: usize,
     pub(crate) pairs: Range<usize>,
     /// Gate-and-up tasks that have finished.
     pub(crate) finished: AtomicUsize,
@@ -38,31 +40,33 @@ impl Routes {
         self.cursors.reserve(slots.saturating_sub(self.cursors.len()));
     }
 
-    /// A counting sort. `served` says which slots this layer computes; any other id is skipped.
-    pub(crate) fn sort(&mut self, ids: &[i64], weights: &[f32], top_k: usize, served: &[bool], m_block: usize) {
-        let slot_of = |id: i64| usize::try_from(id).ok().filter(|&slot| served.get(slot) == Some(&true));
+    /// A counting sort. An id that names no slot with a home is skipped.
+    pub(crate) fn sort(&mut self, batch: &Batch<'_>, top_k: usize, homes: &[Option<usize>], m_block: usize) {
+        let slot_of = |at: usize| {
+            usize::try_from(batch.ids.get(at)).ok().filter(|&slot| slot < homes.len() && homes[slot].is_some())
+        };
         self.serial += 1;
         self.cursors.clear();
-        self.cursors.resize(served.len(), 0);
-        for slot in ids.iter().copied().filter_map(slot_of) {
+        self.cursors.resize(homes.len(), 0);
+        for slot in (0..batch.weights.len()).filter_map(slot_of) {
             self.cursors[slot] += 1;
         }
 
         self.blocks.clear();
         let mut start = 0;
-        for (slot, cursor) in self.cursors.iter_mut().enumerate().filter(|(_, count)| **count > 0) {
+        for (home, cursor) in homes.iter().zip(&mut self.cursors).filter(|(_, count)| **count > 0) {
             let count = std::mem::replace(cursor, start);
             // Even blocks: a last block of a few tokens would read all the weights again for little work.
             for pairs in pieces(start..start + count, count.div_ceil(count.div_ceil(m_block))) {
-                self.blocks.push(Block { slot, pairs, finished: AtomicUsize::new(0) });
+                self.blocks.push(Block { home: home.unwrap_or_default(), pairs, finished: AtomicUsize::new(0) });
             }
             start += count;
         }
 
         self.pairs.resize(start, Pair::default());
-        for (token, (ids, weights)) in (0..).zip(ids.chunks_exact(top_k).zip(weights.chunks_exact(top_k))) {
-            for (&id, &weight) in ids.iter().zip(weights) {
-                if let Some(slot) = slot_of(id) {
+        for (token, weights) in (0..).zip(batch.weights.chunks_exact(top_k)) {
+            for (place, &weight) in weights.iter().enumerate() {
+                if let Some(slot) = slot_of(token as usize * top_k + place) {
                     self.pairs[self.cursors[slot]] = Pair { token, weight };
                     self.cursors[slot] += 1;
                 }

@@ -2,28 +2,17 @@
 
 use std::sync::Mutex;
 
-use bytemuck::{Pod, Zeroable};
-
-use crate::kernel::{ACTIVATION_SLACK, TILE_ROWS};
-use crate::memory::Buffer;
-use crate::pool::lock;
+use crate::kernel::{ACTIVATION_SLACK, RowScale, TILE_ROWS};
+use crate::memory::{Buffer, lock};
+use crate::multiply::Workings;
 use crate::route::Routes;
-use crate::weights::{Formats, HALF_PANEL, PANEL};
+use crate::weights::{Formats, PANEL};
 use crate::{Config, Error, Shape};
 
 /// What the threads may share for one chunk of tokens. It gives an expert of DeepSeek-V3 about 90 tokens a chunk.
 const SHARED_BYTES: usize = 256 << 20;
 /// Past this many tokens a chunk, weights are reused enough and the down stage's totals only fall out of the cache.
 const MAX_CHUNK: usize = 4096;
-
-/// What turns the integer sums of one quantised row back into floats.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct RowScale {
-    pub(crate) scale: f32,
-    /// What the kernel's bias adds to each of the row's sums.
-    pub(crate) excess: i32,
-}
 
 /// The sizes that scratch memory follows.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +26,7 @@ pub(crate) struct Extent {
 /// The lengths of the buffers of a [`Local`].
 struct LocalLens {
     gathered: usize,
+    gathered_scales: usize,
     sums: usize,
     expanded: usize,
     totals: usize,
@@ -50,27 +40,23 @@ impl Extent {
         extent
     }
 
-    /// Floats in one row of SiLU's output.
-    pub(crate) fn gated_width(&self) -> usize {
-        self.formats.gate_up.panels * HALF_PANEL
-    }
-
     fn pairs(&self) -> usize {
         self.chunk * self.shape.top_k
     }
 
     fn shared_bytes(&self) -> usize {
-        self.chunk * self.formats.gate_up.depth + self.pairs() * (4 * self.gated_width() + self.formats.down.depth)
+        self.chunk * self.formats.gate_up.depth + self.pairs() * 5 * self.formats.down.depth
     }
 
     fn local_lens(&self, config: &Config) -> LocalLens {
-        let Formats { gate_up, down } = self.formats;
+        let Formats { gate_up, down, .. } = self.formats;
         let rows = (config.m_block as usize).min(self.pairs());
         let down_panels = |decode| config.task_panels(decode).1.min(down.panels);
         LocalLens {
             gathered: rows * gate_up.depth + ACTIVATION_SLACK,
+            gathered_scales: rows * gate_up.row_scales(),
             sums: rows.next_multiple_of(TILE_ROWS) * config.held_panels().min(gate_up.panels.max(down.panels)),
-            expanded: (config.k_block as usize).min(gate_up.depth.max(down.depth)) * PANEL,
+            expanded: gate_up.depth.max(down.depth) * PANEL,
             totals: down_panels(true).max(self.chunk * down_panels(false)),
         }
     }
@@ -78,7 +64,7 @@ impl Extent {
     /// The scratch memory of `config`, leaving out lists of a few bytes for each pair.
     #[cfg(feature = "tune")]
     pub(crate) fn bytes(&self, config: &Config) -> usize {
-        let LocalLens { gathered, sums, expanded, totals } = self.local_lens(config);
+        let LocalLens { gathered, sums, expanded, totals, .. } = self.local_lens(config);
         self.shared_bytes() + config.threads as usize * (gathered + expanded + (sums + totals) * 4 * PANEL)
     }
 }
@@ -86,12 +72,14 @@ impl Extent {
 /// One thread's own memory.
 #[derive(Default)]
 pub(crate) struct Local {
+    /// One token as floats.
+    pub(crate) row: Buffer<f32>,
     /// The inputs of one block, in tiles.
     pub(crate) gathered: Buffer<i8>,
+    pub(crate) gathered_scales: Buffer<RowScale>,
     /// Which block that is, by [`Routes::serial`] and index.
     pub(crate) gathered_block: (u64, usize),
-    pub(crate) sums: Buffer<[i32; PANEL]>,
-    pub(crate) expanded: Buffer<u8>,
+    pub(crate) workings: Workings,
     /// The weighted sums of a down task: `[token][panel]`.
     pub(crate) totals: Buffer<[f32; PANEL]>,
 }
@@ -106,7 +94,7 @@ pub(crate) struct Scratch {
     /// Quantised inputs: `[token][depth]`.
     pub(crate) inputs: Buffer<i8>,
     pub(crate) input_scales: Buffer<RowScale>,
-    /// `silu(gate) * up`: `[pair][gated_width]`.
+    /// What the activation gives: `[pair][depth]`.
     pub(crate) gated: Buffer<f32>,
     /// The same quantised, each block in tiles.
     pub(crate) hidden: Buffer<i8>,
@@ -128,8 +116,8 @@ impl Scratch {
         for local in &self.locals {
             let mut local = lock(&local.0);
             local.gathered.fill(0);
-            local.sums.fill([0; PANEL]);
-            local.expanded.fill(0);
+            local.workings.sums.fill([0; PANEL]);
+            local.workings.expanded.fill(0);
             local.totals.fill([0.0; PANEL]);
         }
     }
@@ -139,16 +127,20 @@ impl Scratch {
         let pairs = extent.pairs();
         self.routes.reserve(extent.shape.experts, pairs);
         self.inputs.reserve(extent.chunk * extent.formats.gate_up.depth)?;
-        self.input_scales.reserve(extent.chunk)?;
-        self.gated.reserve(pairs * extent.gated_width())?;
+        self.input_scales.reserve(extent.chunk * extent.formats.gate_up.row_scales())?;
+        self.gated.reserve(pairs * extent.formats.down.depth)?;
         self.hidden.reserve(pairs * extent.formats.down.depth + ACTIVATION_SLACK)?;
-        self.hidden_scales.reserve(pairs)?;
+        self.hidden_scales.reserve(pairs * extent.formats.down.row_scales())?;
         let lens = extent.local_lens(config);
         for local in self.locals.iter().take(config.threads as usize) {
             let mut local = lock(&local.0);
+            local.row.reserve(extent.formats.gate_up.depth)?;
             local.gathered.reserve(lens.gathered)?;
-            local.sums.reserve(lens.sums)?;
-            local.expanded.reserve(lens.expanded)?;
+            local.gathered_scales.reserve(lens.gathered_scales)?;
+            local.workings.steps.reserve(Workings::STEPS)?;
+            local.workings.last_sums.reserve(2 * TILE_ROWS)?;
+            local.workings.sums.reserve(lens.sums)?;
+            local.workings.expanded.reserve(lens.expanded)?;
             local.totals.reserve(lens.totals)?;
         }
         Ok(())

@@ -125,10 +125,12 @@ impl FromStr for Quant {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        Self::ALL.into_iter().find(|quant| quant.name() == name).ok_or_else(|| Error::Name {
-            kind: "quantisation",
-            name: name.to_owned(),
-            expected: "int8, int4, int4-g64, int4-g128 or int4-row",
-        })
+        Self::ALL.into_iter().find(|quant| quant.name().eq_ignore_ascii_case(&name.replace('_', "-"))).ok_or_else(
+            || Error::Name {
+                kind: "quantisation",
+                name: name.to_owned(),
+                expected: "int8, int4, int4-g64, int4-g128 or int4-row",
+            },
+        )
     }
 }

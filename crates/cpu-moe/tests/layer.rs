@@ -1,7 +1,9 @@
 //! The layer's contract, through its public interface.
 
 use fastrand::Rng;
-use tiletune_cpu_moe::{Batch, Config, Error, Expert, Group, Layer, Options, Path, Pool, Quant, Shape, bf16};
+use tiletune_cpu_moe::{
+    Activation, Batch, Config, Error, Expert, Group, Layer, Options, Path, Pool, Quant, Shape, bf16, f16,
+};
 use tiletune_tunecfg::Table;
 
 fn normal(rng: &mut Rng, len: usize, deviation: f32) -> Vec<bf16> {
@@ -51,6 +53,10 @@ impl Model {
 
     /// Mean absolute error over mean absolute reference.
     fn error(&self, quant: Quant) -> f64 {
+        self.error_of(&self.layer(quant, &Options::default()))
+    }
+
+    fn error_of(&self, layer: &Layer) -> f64 {
         let (hidden, top_k) = (self.shape.hidden(), self.shape.top_k());
         let mut want = vec![0.0; self.input.len()];
         for (pair, (&id, weight)) in self.ids.iter().zip(&self.weights).enumerate() {
@@ -58,7 +64,7 @@ impl Model {
             let result = self.expert(id as usize).reference(self.shape, &self.input[row.clone()]).unwrap();
             want[row].iter_mut().zip(result).for_each(|(want, value)| *want += weight * value);
         }
-        let got = self.run(&self.layer(quant, &Options::default()), &self.ids);
+        let got = self.run(layer, &self.ids);
         let difference: f32 = want.iter().zip(got).map(|(want, got)| (want - got.to_f32()).abs()).sum();
         f64::from(difference / want.iter().map(|want| want.abs()).sum::<f32>())
     }
@@ -84,13 +90,134 @@ fn each_quantisation_is_within_its_tolerance_and_finer_ones_are_closer() {
 }
 
 #[test]
-fn groups_contain_the_harm_of_outlying_weights() {
-    let mut model = Model::new(Shape::new(2, 1000, 500, 2).unwrap(), 8);
+fn outlying_weights_and_channels_do_no_harm() {
+    let mut model = Model::new(Shape::new(2, 1024, 512, 2).unwrap(), 8);
     for weight in model.matrices.iter_mut().flatten().flat_map(|matrix| matrix.iter_mut().step_by(499)) {
         *weight = bf16::from_f32(0.3_f32.copysign(weight.to_f32()));
     }
-    let (grouped, by_row) = (model.error(Quant::INT4), model.error(Quant::Int4(Group::Row)));
-    assert!(grouped < 0.25 && by_row > 2.0 * grouped, "{grouped} and {by_row}");
+    model.input.iter_mut().step_by(512).for_each(|value| *value = bf16::from_f32(30.0));
+    let (int8, int4) = (model.error(Quant::Int8), model.error(Quant::INT4));
+    assert!(int8 < 0.02 && int4 < 0.135, "{int8} and {int4}");
+}
+
+#[test]
+fn biases_and_other_activations_follow_plain_arithmetic() {
+    let (model, rng) = (Model::new(Shape::new(1, 300, 150, 1).unwrap(), 6), &mut Rng::with_seed(1));
+    let floats = |values: &[bf16]| values.iter().map(|value| value.to_f32()).collect::<Vec<_>>();
+    let [gate, up, down] = model.matrices[0].each_ref().map(|matrix| floats(matrix));
+    let biases = [150, 150, 300].map(|len| floats(&normal(rng, len, 0.3)));
+    let times = |matrix: &[f32], bias: &[f32], vector: &[f32]| -> Vec<f32> {
+        let dot = |row: &[f32]| row.iter().zip(vector).map(|(a, b)| a * b).sum::<f32>();
+        matrix.chunks(vector.len()).zip(bias).map(|(row, bias)| dot(row) + bias).collect()
+    };
+    let clamped = Activation::ClampedSwiglu { alpha: 1.7, limit: 0.4, offset: 1.0 };
+    for activation in [clamped, Activation::ReluSquared] {
+        let options = options(|options| (options.activation, options.biases) = (activation, true));
+        let mut layer = Layer::new(model.shape, Quant::Int8, &Pool::new(2).unwrap(), &options).unwrap();
+        let (own_gate, own_bias) = if activation == clamped { (&gate[..], &biases[0][..]) } else { (&[][..], &[][..]) };
+        let expert = Expert::of(own_gate, &up, &down);
+        let refusal = layer.load_expert(0, &expert).unwrap_err();
+        assert_eq!(refusal.to_string(), "expert 0 has no biases, but the layer's options have them");
+        layer.load_expert(0, &expert.with_biases(own_bias, &biases[1], &biases[2])).unwrap();
+        let (input, got) = (floats(&model.input), floats(&model.run(&layer, &model.ids)));
+        for ((token, got), weight) in input.chunks(300).zip(got.chunks(300)).zip(&model.weights) {
+            let pairs = times(&gate, &biases[0], token).into_iter().zip(times(&up, &biases[1], token));
+            let activate = |(g, u): (f32, f32)| match activation == clamped {
+                true => g.min(0.4) / (1.0 + (-1.7 * g.min(0.4)).exp()) * (u.clamp(-0.4, 0.4) + 1.0),
+                false => u.max(0.0).powi(2),
+            };
+            let want = times(&down, &biases[2], &pairs.map(activate).collect::<Vec<_>>());
+            assert!(want.iter().zip(got).all(|(want, got)| (weight * want - got).abs() < 0.01), "{activation:?}");
+        }
+    }
+}
+
+#[test]
+fn every_type_of_activations_and_ids_gives_the_same_sums() {
+    let mut model = Model::small();
+    // Values that f16 holds too.
+    model.input.iter_mut().filter(|value| value.to_f32().abs() < 0.01).for_each(|value| *value = bf16::ZERO);
+    model.ids[3] = -1;
+    let layer = model.layer(Quant::Int8, &Options::default());
+    let wide: Vec<_> = model.input.iter().map(|value| value.to_f32()).collect();
+    let halves: Vec<_> = wide.iter().copied().map(f16::from_f32).collect();
+    let (signed, unsigned): (Vec<_>, Vec<_>) = model.ids.iter().map(|&id| (id as i32, id as u32)).unzip();
+
+    let (mut sums, mut rounded) = (vec![f32::NAN; wide.len()], vec![f16::ONE; wide.len()]);
+    layer.forward_into(&Batch::of(&wide, &unsigned, &model.weights), &mut sums).unwrap();
+    layer.forward_into(&Batch::of(&halves, &signed, &model.weights).incremental(true), &mut rounded).unwrap();
+    assert_eq!(model.run(&layer, &model.ids), sums.iter().copied().map(bf16::from_f32).collect::<Vec<_>>());
+    assert_eq!(rounded, sums.iter().map(|sum| f16::from_f32(sum + 1.0)).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_borrowed_pool_serves_calls_from_its_own_threads() {
+    use rayon::prelude::*;
+    let model = Model::new(Shape::new(3, 260, 130, 3).unwrap(), 40);
+    let want = model.run(&model.layer(Quant::INT4, &Options::default()), &model.ids);
+    for threads in [1, 3] {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
+            let pool = Pool::borrowing(3, rayon::spawn).unwrap();
+            let mut layer = Layer::new(model.shape, Quant::INT4, &pool, &Options::default()).unwrap();
+            (0..3).for_each(|index| layer.load_expert(index, &model.expert(index)).unwrap());
+            layer.set_config(Config::new(model.shape, Path::best(), 3)).unwrap();
+            (0..60).into_par_iter().for_each(|_| assert_eq!(model.run(&layer, &model.ids), want));
+        });
+    }
+}
+
+#[test]
+fn a_saved_layer_comes_back_with_its_slots_or_with_new_ones() {
+    let (model, folder, pool) = (Model::small(), tempfile::tempdir().unwrap(), Pool::new(2).unwrap());
+    let file = folder.path().join("new/0.experts");
+    let open = |options: &Options| Layer::open(&file, &pool, options);
+    let chosen = options(|options| {
+        (options.expert_map, options.skipped, options.activation) = (Some(vec![3, 2, 1, 0]), vec![1], Activation::Gelu);
+    });
+    let layer = model.layer(Quant::INT4, &chosen);
+    layer.save(&file).unwrap();
+    assert_eq!(model.run(&open(&Options::default()).unwrap(), &model.ids), model.run(&layer, &model.ids));
+
+    let mut other = options(|options| (options.expert_map, options.skipped) = (Some(vec![0, 0, 2, 3]), vec![2]));
+    let mapped = open(&other).unwrap();
+    other.activation = Activation::Gelu;
+    // The open layer outlives its file.
+    layer.save(&file).unwrap();
+    assert_eq!(model.run(&mapped, &model.ids), model.run(&model.layer(Quant::INT4, &other), &model.ids));
+    other.skipped.clear();
+    assert!(open(&other).unwrap_err().to_string().ends_with("0.experts: it does not hold expert 2"));
+}
+
+/// The samples are this model's experts, as version 1 of the format holds them.
+#[test]
+fn layers_saved_in_version_1_still_open() {
+    let model = Model::new(Shape::new(1, 200, 16, 1).unwrap(), 9);
+    for quant in [Quant::Int8, Quant::INT4] {
+        let file = format!("{}/tests/samples/{quant}-v1.experts", env!("CARGO_MANIFEST_DIR"));
+        let layer = Layer::open(file, &Pool::new(1).unwrap(), &Options::default()).unwrap();
+        assert!(model.error_of(&layer) < quant.tolerance(), "{quant}");
+    }
+}
+
+#[test]
+fn a_saved_layer_that_is_not_whole_is_refused() {
+    let (folder, pool) = (tempfile::tempdir().unwrap(), Pool::new(1).unwrap());
+    let file = folder.path().join("0.experts");
+    Model::small().layer(Quant::Int8, &Options::default()).save(&file).unwrap();
+    let whole = std::fs::read(&file).unwrap();
+    let flipped = |at: usize| [&whole[..at], &[whole[at] ^ 2], &whole[at + 1..]].concat();
+    for (bytes, reason) in [
+        (Vec::new(), "it is not a file of saved experts"),
+        (flipped(16), "its format is version 3, and this build reads version 1"),
+        (flipped(23), "its description is damaged"),
+        (flipped(40), "its description is damaged"),
+        (flipped(whole.len() - 1), "expert 3 is damaged: its checksum differs"),
+        (whole[..70000].to_vec(), &format!("it has 70000 bytes, but should have {}", whole.len())),
+    ] {
+        std::fs::write(&file, bytes).unwrap();
+        let refusal = Layer::open(&file, &pool, &Options::default()).unwrap_err();
+        assert_eq!(refusal.to_string(), format!("cannot load {}: {reason}", file.display()));
+    }
 }
 
 #[test]
@@ -211,6 +338,10 @@ fn misuse_is_refused_with_the_reason() {
         layer.load_expert(0, &Expert::new(&[], &[], &[])),
         "gate has 0 elements, but the layer's shape calls for 7000",
     );
+    says(layer.load_expert(99, &model.expert(0)), "the expert is 99, but must be below 4");
+    let mut mapped = Options::default();
+    mapped.expert_map = Some((0..model.shape.experts()).collect());
+    new(&mapped).unwrap().load_expert(99, &model.expert(0)).unwrap();
     (0..3).for_each(|index| layer.load_expert(index, &model.expert(index)).unwrap());
     says(forward(&layer, &[0, 1]), "expert 3 has not been loaded");
     layer.load_expert(3, &model.expert(3)).unwrap();

@@ -74,11 +74,16 @@ fn configs_off_the_grid_are_timed_and_invalid_ones_refused() {
     assert!(matches!(bench.measure(&[default], 9, Effort::Screen).unwrap()[0], Outcome::Rejected(_)));
 }
 
+/// Every row has a spare line of 64 bytes and a scale.
+fn int8_expert_bytes(hidden: u64, intermediate: u64) -> u64 {
+    2 * intermediate * (hidden + 68) + hidden * (intermediate + 68)
+}
+
 #[test]
 fn memory_is_bounded_for_long_calls_and_a_huge_layer_is_refused() {
     let mut task = task(256, 7168, 2048, 8, Quant::Int8);
     task.max_len = 25600;
-    let (weights, tokens) = (256 * 3 * 7168 * 2048, 25600 * 7168 * 4);
+    let (weights, tokens) = (256 * int8_expert_bytes(7168, 2048), 25600 * 7168 * 4);
     assert!((weights + tokens..weights + tokens + (400 << 20)).contains(&task.memory_bytes(25600)));
 
     task.layer_num = Some(1_000_000);
@@ -92,12 +97,12 @@ fn memory_is_bounded_for_long_calls_and_a_huge_layer_is_refused() {
 #[test]
 fn rates_count_each_expert_once() {
     let task = task(128, 2048, 768, 8, Quant::Int8);
-    let expert_gb = 3.0 * 2048.0 * 768.0 / 1e9;
+    let (expert_gb, giga_weights) = (int8_expert_bytes(2048, 768) as f64 / 1e9, 3.0 * 2048.0 * 768.0 / 1e9);
     for (tokens, experts) in [(1, 8.0), (1024, 128.0)] {
         let rates = task.rates(tokens, 1e6);
         assert_eq!(rates.tokens_per_s, f64::from(tokens));
         assert!((1.0..1.01).contains(&(rates.gb_per_s / (experts * expert_gb))));
-        assert!((rates.gop_per_s / (2.0 * 8.0 * expert_gb * f64::from(tokens)) - 1.0).abs() < 1e-9);
+        assert!((rates.gop_per_s / (2.0 * 8.0 * giga_weights * f64::from(tokens)) - 1.0).abs() < 1e-9);
     }
 }
 

@@ -1,6 +1,6 @@
 //! The test data that the engines' kernel and the native one share.
 
-use tiletune_gpu_bench::{Dtype, Matrix, Tensor};
+use tiletune_launch::{Dtype, Matrix, Tensor};
 
 use crate::{Layer, Scaling, Weights};
 

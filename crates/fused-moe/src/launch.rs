@@ -1,24 +1,12 @@
 //! The two launches that an engine makes, with their data and what they must produce.
 
-use tiletune_gpu_bench::{Arg, Call, Check, Dtype, Matrix, Piece, Plan, Source, Target, Tensor};
+use tiletune_launch::{Arg, Call, Check, Dtype, Matrix, Piece, Plan, Target, Tensor};
 use tiletune_tunecfg::Engine;
 
 use crate::routing::{self, Aligned, Routing};
 use crate::rules::Product;
+use crate::source::{GROUPED, MAIN};
 use crate::{FusedMoe, Scaling, Weights, data};
-
-const MAIN: &str = "fused_moe_kernel";
-const GROUPED: &str = "fused_moe_kernel_gptq_awq";
-
-pub fn source(engine: Engine, weights: Weights) -> Source {
-    let file = if engine == Engine::Sglang { "fused_moe_triton_kernels.py" } else { "fused_moe.py" };
-    Source::triton(file, if matches!(weights, Weights::Grouped { .. }) { &[GROUPED] } else { &[MAIN] })
-}
-
-/// Older launchers pass an up entry's `USE_TMA` on to the kernel, which raises. None that has this parameter does.
-pub fn sglang_reads_up_tma(target: &Target) -> bool {
-    target.takes(MAIN, "A_OUTPUT_SLICES")
-}
 
 pub fn plan(task: &FusedMoe, target: &Target, tokens: u32, products: [Product; 2]) -> Plan {
     let slots = tokens * task.layer.top_k;

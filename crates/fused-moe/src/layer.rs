@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tiletune_gpu_bench::{Dtype, Work};
+use tiletune_launch::{Dtype, Work};
 use tiletune_tunecfg as tunecfg;
 
 /// One rank's part of an expert layer.

@@ -10,19 +10,25 @@
 
 mod config;
 mod data;
+#[cfg(feature = "family")]
+mod family;
 mod launch;
 mod layer;
 mod native;
 mod routing;
 mod rules;
+mod source;
 
 use std::sync::Arc;
 
-use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::{Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{GemmTile, GpuLimits, Space, TileAxes};
 use tiletune_tunecfg::{Engine, Entry, FileName, Layout, STANDARD_BATCH_SIZES, Table};
 
 pub use config::{Config, Tma};
+#[cfg(feature = "family")]
+#[doc(hidden)]
+pub use family::MoeFamily;
 pub use layer::{Layer, Scaling, Weights};
 pub use native::Native;
 #[cfg(feature = "cuda")]
@@ -39,13 +45,21 @@ pub struct FusedMoe {
     down: bool,
     /// The file that is not being tuned, if the engine would find one.
     other: Option<Table<Config>>,
+    /// Whether the GPU has so little shared memory that SGLang's FP8 defaults are smaller tiles.
+    is_cramped: bool,
     routings: Arc<Routings>,
 }
 
 impl FusedMoe {
     /// The main file of a layer, on vLLM or SGLang. `seed` draws the routing.
     pub fn new(engine: Engine, layer: Layer, seed: u64) -> Self {
-        Self { engine, routings: Arc::new(Routings::new(&layer, seed)), layer, down: false, other: None }
+        let routings = Arc::new(Routings::new(&layer, seed));
+        Self { engine, routings, layer, down: false, other: None, is_cramped: false }
+    }
+
+    /// This task with the engine's default entries for that GPU, and not for an H100.
+    pub fn on(self, gpu: &GpuLimits) -> Self {
+        Self { is_cramped: gpu.shared_bytes_per_block < 128 << 10, ..self }
     }
 
     /// The layer's `_down` file, if the engine would use one on this GPU.
@@ -87,7 +101,7 @@ impl Kernel for FusedMoe {
     type Config = Config;
 
     fn source(&self) -> Source {
-        launch::source(self.engine, self.layer.weights)
+        source::source(self.engine, self.layer.weights)
     }
 
     fn space(&self, target: &Target) -> Space<Config> {

@@ -1,10 +1,10 @@
 //! What each engine's launcher makes of an entry, and what it does with none.
 
-use tiletune_gpu_bench::Target;
+use tiletune_launch::Target;
 use tiletune_space::{Gemm, GemmTile, Rejection};
 use tiletune_tunecfg::Engine;
 
-use crate::{Config, FusedMoe, Scaling, Tma, Weights, launch};
+use crate::{Config, FusedMoe, Scaling, Tma, Weights, source};
 
 /// Stands for the up launch's `BLOCK_SIZE_M` in the space of a `_down` file.
 pub const ANY_BLOCK_M: u32 = 64;
@@ -21,6 +21,11 @@ pub struct Product {
     /// The up launch stores its rows in routed order, and the down launch reads them so through TMA.
     pub sorted: bool,
     pub swapped: bool,
+}
+
+/// The K tile that an engine launches for an entry's, under scale blocks of `[n, k]`. vLLM cuts it to the block.
+pub fn launched_block_k(engine: Engine, block_k: u32, [n, k]: [u32; 2]) -> u32 {
+    if engine == Engine::Vllm { block_k.min(n).min(k) } else { block_k }
 }
 
 impl FusedMoe {
@@ -48,6 +53,8 @@ impl FusedMoe {
             |limits: &[(u32, u32)], above| limits.iter().find(|(most, _)| m <= *most).map_or(above, |step| step.1);
         let tile = match (self.engine, weights) {
             (Engine::Sglang, Weights::Fp8(Scaling::Block([n, k]))) => GemmTile::new(64, n, k, 32, 4, 3),
+            (Engine::Sglang, Weights::Fp8(_)) if self.is_cramped && m <= experts => GemmTile::new(32, 64, 256, 1, 4, 4),
+            (Engine::Sglang, Weights::Fp8(_)) if self.is_cramped => GemmTile::new(64, 128, 256, 64, 4, 2),
             (Engine::Sglang, Weights::Fp8(_)) if m <= experts => GemmTile::new(64, 128, 128, 1, 4, 4),
             (Engine::Sglang, Weights::Fp8(_)) => GemmTile::new(128, 256, 128, 32, 8, 4),
             (Engine::Sglang, _) if m <= experts => GemmTile::new(16, 32, 64, 1, 4, 3),
@@ -118,8 +125,9 @@ impl FusedMoe {
             _ if !(9..=10).contains(&target.gpu.compute_capability.0) || !weights.suits_tma() || !aligned => {
                 vec![Tma::Unset]
             }
-            Engine::Sglang if self.down || launch::sglang_reads_up_tma(target) => vec![Tma::On, Tma::Unset],
             Engine::Vllm if self.down => vec![Tma::On],
+            _ if !source::reads_tma(target, self.down) => vec![Tma::Unset],
+            Engine::Sglang => vec![Tma::On, Tma::Unset],
             Engine::Vllm if weights != Weights::Plain => vec![Tma::Off, Tma::Unset],
             _ => vec![Tma::Unset],
         }
@@ -144,6 +152,7 @@ impl FusedMoe {
         } else {
             let usable = |down: &Config| {
                 down.tma == Tma::On
+                    && source::reads_tma(target, true)
                     && !self.is_unsorted(tokens)
                     && up.tile.block_m.is_multiple_of(16)
                     && layer.hidden.is_multiple_of(down.tile.block_n)
@@ -163,10 +172,10 @@ impl FusedMoe {
             let one_row = tokens == 1 && (!down || layer.top_k == 1);
             (tile.block_n, tile.block_k) = if one_row { (32, 64) } else { (64, 32) };
         }
-        if let Some([block_n, block_k]) = block.filter(|_| self.engine == Engine::Vllm || down && self.splits_blocks())
-        {
+        tile.block_k = block.map_or(tile.block_k, |block| launched_block_k(self.engine, tile.block_k, block));
+        if let Some([block_n, block_k]) = block.filter(|_| down && self.splits_blocks()) {
             tile.block_k = tile.block_k.min(block_n).min(block_k);
-            block = Some(if self.engine == Engine::Vllm { [block_n, block_k] } else { [block_k, block_n] });
+            block = Some([block_k, block_n]);
         }
         let major = target.gpu.compute_capability.0;
         let weights_by_tma = if self.engine == Engine::Sglang {
@@ -194,13 +203,14 @@ impl FusedMoe {
         }
         // An entry also serves smaller batches, down to halfway to the next key.
         if let Some(group) = self.cuda_kernel_group(tokens / 2).filter(|_| config.tile.block_k > 0)
+            && source::may_serve_int4_by_cuda(target)
             && !(config.tile.block_m <= 64 && [1, 2, 4, 8].map(|groups| groups * group).contains(&config.tile.block_k))
         {
             return Err(Rejection::new("vLLM's CUDA kernel for small int4 batches cannot take this tile"));
         }
         products.iter().try_for_each(|product| {
             let block_k = product.tile.block_k;
-            if product.block.is_some_and(|[_, scale_k]| !scale_k.is_multiple_of(block_k)) {
+            if product.block.is_some_and(|[_, scale_k]| !product.tile.keeps_to_scales(scale_k, product.k)) {
                 return Err(Rejection::new("the K tile must divide the scale block"));
             }
             let unmasked = self.engine == Engine::Vllm && matches!(self.layer.weights, Weights::Grouped { .. });
@@ -214,7 +224,7 @@ impl FusedMoe {
 
 #[cfg(test)]
 mod tests {
-    use tiletune_gpu_bench::Kernel;
+    use tiletune_launch::Kernel;
     use tiletune_space::GpuLimits;
     use tiletune_tunecfg::Layout;
 
@@ -238,6 +248,29 @@ mod tests {
         let (target, deep) = (Target::new(GpuLimits::h100()), entry(64, 256, Tma::Unset));
         assert_eq!(deepseek(Engine::Vllm).products(&target, 64, &deep).map(|product| product.tile.block_k), [128, 128]);
         assert!(deepseek(Engine::Sglang).admit(&target, 64, &deep).unwrap_err().to_string().contains("scale block"));
+    }
+
+    #[test]
+    fn sglangs_fp8_default_fits_a_small_shared_memory() {
+        let mut l40s = GpuLimits::h100();
+        (l40s.compute_capability, l40s.shared_bytes_per_block) = ((8, 9), 99 << 10);
+        let layer = Layer { weights: Weights::Fp8(Scaling::Channel), ..Layer::new(8, 2, 4096, 7168) };
+        let (large, target) = (FusedMoe::new(Engine::Sglang, layer, 0), Target::new(l40s));
+        let small = large.clone().on(&target.gpu);
+        assert!(large.admit(&target, 512, &large.default_config(512)).is_err());
+        for (tokens, tile) in [(8, GemmTile::new(32, 64, 256, 1, 4, 4)), (9, GemmTile::new(64, 128, 256, 64, 4, 2))] {
+            assert_eq!(small.default_config(tokens).tile, tile);
+            assert!(small.admit(&target, tokens, &Config::new(tile)).is_ok());
+        }
+    }
+
+    #[test]
+    fn int4_tiles_keep_to_the_cuda_kernel_only_in_releases_that_serve_with_it() {
+        let weights = Weights::Grouped { bits: 4, group: 128, zero_points: false };
+        let task = FusedMoe::new(Engine::Vllm, Layer { weights, ..Layer::new(128, 8, 2048, 768) }, 0);
+        let (old, shallow) = (Target::new(GpuLimits::h100()), entry(16, 64, Tma::Unset));
+        assert!(task.admit(&old, 4, &shallow).is_err() && task.admit(&old, 4096, &shallow).is_ok());
+        assert!(task.admit(&old.of_any_release(), 4, &shallow).is_ok());
     }
 
     #[test]

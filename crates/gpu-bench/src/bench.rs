@@ -4,12 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use tiletune_launch::tensor::{Contents, MOST_TURNS};
 use tiletune_space::{Point, Space};
 use tiletune_tune::{BuildFacts, Effort, Evaluator, Outcome, Problem, Request, Timing};
 
-use crate::protocol::{Comparison, Entrant, Launch, Measure, Reading};
-use crate::tensor::{Contents, MOST_TURNS};
-use crate::{Compiler, Error, Gpu, Kernel, Plan, Program, Work};
+use crate::blame::Blamed;
+use crate::protocol::{Candidate, Comparison, Launch, Measure, Reading};
+use crate::{Blame, Compiler, Error, Gpu, Kernel, Plan, Program};
 
 /// Compiles, checks and times the configs of one kernel on one GPU.
 pub struct Bench<'a, K: Kernel> {
@@ -20,12 +21,16 @@ pub struct Bench<'a, K: Kernel> {
     gpu: &'a mut Gpu,
     /// Defaults and incumbents, whose compiles are never given up on.
     needed: HashSet<Point>,
+    /// By batch size, the config that a finalist must not lose to in any stage.
+    yardsticks: HashMap<u32, Point>,
     patient: bool,
     single_samples: bool,
     needed_bytes: u64,
     /// Set once the device has been cleared for this kernel.
     harness: Option<PathBuf>,
     facts: HashMap<Point, (BuildFacts, HashSet<PathBuf>)>,
+    /// Of the points that failed in the last request.
+    blames: HashMap<Point, Blame>,
     spent: Spent,
 }
 
@@ -69,10 +74,10 @@ impl<'a, K: Kernel> Bench<'a, K> {
         }
         let needed_bytes = sizes.into_values().fold(0, u64::saturating_add);
         if needed_bytes > gpu.limits().memory_bytes {
-            return Err(Error::TooLarge { needed_bytes, free_bytes: gpu.limits().memory_bytes });
+            return Err(Error::too_large(needed_bytes, gpu.limits().memory_bytes));
         }
         let needed = problems.iter().flat_map(|each| [each.default.clone(), each.incumbent.clone()]).collect();
-        let (facts, spent) = Default::default();
+        let (facts, blames, spent) = Default::default();
         Ok(Self {
             kernel,
             space,
@@ -80,11 +85,13 @@ impl<'a, K: Kernel> Bench<'a, K> {
             compiler,
             gpu,
             needed,
+            yardsticks: HashMap::new(),
             patient: false,
             single_samples: false,
             needed_bytes,
             harness: None,
             facts,
+            blames,
             spent,
         })
     }
@@ -94,9 +101,25 @@ impl<'a, K: Kernel> Bench<'a, K> {
         Self { patient, ..self }
     }
 
+    /// Holds the finalists' [stages](Kernel::stages) to these configs, by batch size.
+    pub fn held_to(mut self, configs: impl IntoIterator<Item = (u32, Point)>) -> Self {
+        self.yardsticks.extend(configs);
+        self
+    }
+
     /// Where the time has gone so far.
     pub fn spent(&self) -> Spent {
         self.spent
+    }
+
+    /// What a point's outcome in the last request is down to.
+    pub fn blame(&self, point: &Point) -> Blame {
+        self.blames.get(point).copied().unwrap_or(Blame::Config)
+    }
+
+    fn note(&mut self, point: &Point, Blamed { outcome, blame }: Blamed) -> Outcome {
+        self.blames.insert(point.clone(), blame);
+        outcome
     }
 
     /// Takes one sample for each request, for a caller that interleaves this kernel with others.
@@ -118,6 +141,10 @@ impl<'a, K: Kernel> Bench<'a, K> {
 
     fn submit(&self, request: &Request, point: &Point) -> Result<(Plan, Vec<Launch>), Error> {
         let plan = self.kernel.plan(self.program.target(), request.batch_size, &self.space.config(point));
+        self.submit_plan(request, point, plan)
+    }
+
+    fn submit_plan(&self, request: &Request, point: &Point, plan: Plan) -> Result<(Plan, Vec<Launch>), Error> {
         let exact = request.effort == Effort::Final;
         let needed = exact || self.patient || self.needed.contains(point);
         let launches = plan.calls.iter().map(|call| self.compiler.submit(self.program, call, exact, needed));
@@ -133,13 +160,13 @@ impl<'a, K: Kernel> Bench<'a, K> {
                 let harness = self.compiler.harness(self.program.target())?;
                 let free_bytes = self.gpu.clear(&harness)?;
                 if self.needed_bytes > free_bytes {
-                    return Err(Error::TooLarge { needed_bytes: self.needed_bytes, free_bytes });
+                    return Err(Error::too_large(self.needed_bytes, free_bytes));
                 }
                 self.spent.others_bytes = self.gpu.others_bytes();
                 harness
             }
         };
-        self.gpu.provide(self.harness.insert(harness), plan)?;
+        self.gpu.provide(self.harness.insert(harness), plan, self.compiler)?;
         self.spent.preparing += start.elapsed();
         Ok(())
     }
@@ -151,7 +178,7 @@ impl<'a, K: Kernel> Bench<'a, K> {
         self.spent.waiting += start.elapsed();
         let binaries = match binaries {
             Ok(binaries) => binaries,
-            Err(outcome) => return Ok(Some(outcome)),
+            Err(failure) => return Ok(Some(self.note(point, failure))),
         };
         let (facts, counted) = self.facts.entry(point.clone()).or_default();
         for (binary, launch) in binaries.iter().zip(launches) {
@@ -163,42 +190,44 @@ impl<'a, K: Kernel> Bench<'a, K> {
         Ok(too_much.then(|| Outcome::Rejected("the binary needs more shared memory than the device has".into())))
     }
 
-    fn measure(&mut self, request: &Request, runners: &[Runner]) -> Result<Vec<Outcome>, Error> {
-        for runner in runners {
-            self.provide(&runner.plan)?;
+    fn measure(&mut self, request: &Request, builds: &[Built]) -> Result<Vec<Outcome>, Error> {
+        for built in builds {
+            self.provide(&built.plan)?;
         }
         let (turns, rounds) = self.sampling(request.batch_size, request.effort);
         let rounds = if self.single_samples { 1 } else { rounds };
         let (work, gpu) = (self.kernel.work(request.batch_size), self.gpu.limits());
-        let rests = Work { bytes: 0.0, ..work }.floor_us(gpu) > 0.5 * work.floor_us(gpu);
+        let mut arithmetic = work;
+        arithmetic.bytes = 0.0;
+        let rests = arithmetic.floor_us(gpu) > 0.5 * work.floor_us(gpu);
         // A lone cold launch reads a few microseconds slow, so the bar has that much slack.
         let drop_above_us = request.bar_us.filter(|_| request.effort == Effort::Screen).map(|bar| 1.5 * bar + 15.0);
-        let entrants = runners.iter().map(Runner::entrant).collect();
+        let candidates = builds.iter().map(Built::candidate).collect();
 
         let start = Instant::now();
-        let readings = self.gpu.measure(Measure { entrants, turns, rounds, rests, drop_above_us })?;
+        let readings = self.gpu.measure(Measure { candidates, turns, rounds, rests, drop_above_us })?;
         self.spent.measuring += start.elapsed();
         match readings {
             Ok(readings) => {
-                Ok(runners.iter().zip(readings).map(|(runner, reading)| self.outcome(runner, reading)).collect())
+                Ok(builds.iter().zip(readings).map(|(built, reading)| self.outcome(built, reading)).collect())
             }
-            Err(outcome) if runners.len() == 1 => Ok(vec![outcome]),
-            Err(_) => self.isolate(request, runners),
+            Err(failure) if builds.len() == 1 => Ok(vec![self.note(&builds[0].point, failure)]),
+            Err(_) => self.isolate(request, builds),
         }
     }
 
-    /// Finds which of several entrants brought the worker down, and measures the rest together again.
-    fn isolate(&mut self, request: &Request, runners: &[Runner]) -> Result<Vec<Outcome>, Error> {
+    /// Finds which of several candidates brought the worker down, and measures the rest together again.
+    fn isolate(&mut self, request: &Request, builds: &[Built]) -> Result<Vec<Outcome>, Error> {
         let mut outcomes = Vec::new();
-        for runner in runners {
-            outcomes.extend(self.measure(request, std::slice::from_ref(runner))?);
+        for built in builds {
+            outcomes.extend(self.measure(request, std::slice::from_ref(built))?);
         }
-        let sound: Vec<usize> = (0..runners.len()).filter(|&index| outcomes[index].timing().is_some()).collect();
-        if sound.len() == runners.len() {
+        let sound: Vec<usize> = (0..builds.len()).filter(|&index| outcomes[index].timing().is_some()).collect();
+        if sound.len() == builds.len() {
             // None fails alone, and together they might again: the separate readings will have to do.
             return Ok(outcomes);
         }
-        let again: Vec<Runner> = sound.iter().map(|&index| runners[index].clone()).collect();
+        let again: Vec<Built> = sound.iter().map(|&index| builds[index].clone()).collect();
         if again.len() > 1 {
             for (index, outcome) in sound.into_iter().zip(self.measure(request, &again)?) {
                 outcomes[index] = outcome;
@@ -207,10 +236,10 @@ impl<'a, K: Kernel> Bench<'a, K> {
         Ok(outcomes)
     }
 
-    fn outcome(&mut self, runner: &Runner, reading: Reading) -> Outcome {
+    fn outcome(&mut self, built: &Built, reading: Reading) -> Outcome {
         match reading {
             Reading::Timed { samples_us, error, registers, local_bytes } => {
-                let (facts, _) = self.facts.entry(runner.point.clone()).or_default();
+                let (facts, _) = self.facts.entry(built.point.clone()).or_default();
                 facts.registers = facts.registers.max(registers);
                 facts.local_bytes = facts.local_bytes.max(local_bytes);
                 Outcome::Timed(Timing::from_samples(&samples_us, error))
@@ -221,34 +250,70 @@ impl<'a, K: Kernel> Bench<'a, K> {
     }
 
     fn run(&mut self, request: &Request) -> Result<Vec<Outcome>, Error> {
-        let submitted =
-            request.points.iter().map(|point| self.submit(request, point)).collect::<Result<Vec<_>, _>>()?;
+        let submitted = request.points.iter().map(|point| self.submit(request, point)).collect::<Result<_, _>>()?;
+        self.blames.clear();
+        let mut outcomes = self.time(request, submitted)?;
+        if request.effort == Effort::Final {
+            // A stage that fails changes no outcome.
+            let blames = self.blames.clone();
+            self.reject_losers(request, &mut outcomes)?;
+            self.blames = blames;
+        }
+        Ok(outcomes)
+    }
+
+    /// Times each stage of the finalists beside the yardstick's, and rejects those that lose one beyond the spread.
+    fn reject_losers(&mut self, request: &Request, outcomes: &mut [Outcome]) -> Result<(), Error> {
+        let Some(yardstick) = self.yardsticks.get(&request.batch_size) else { return Ok(()) };
+        let is_held = |&index: &usize| outcomes[index].timing().is_some() && request.points[index] != *yardstick;
+        let held: Vec<usize> = (0..outcomes.len()).filter(is_held).collect();
+        let points = [yardstick].into_iter().chain(held.iter().map(|&index| &request.points[index]));
+        let heat = Request { points: points.cloned().collect(), bar_us: None, ..*request };
+        let stages = |point| self.kernel.stages(self.program.target(), heat.batch_size, &self.space.config(point));
+        let mut stages: Vec<_> = heat.points.iter().map(stages).collect();
+        while let Some(&(name, _)) = stages[0].last().filter(|_| !held.is_empty()) {
+            let plans = heat.points.iter().zip(&mut stages).filter_map(|(point, own)| Some((point, own.pop()?.1)));
+            let submitted =
+                plans.map(|(point, plan)| self.submit_plan(&heat, point, plan)).collect::<Result<_, _>>()?;
+            let timings: Vec<_> = self.time(&heat, submitted)?.iter().map(Outcome::timing).collect();
+            for (&index, timing) in held.iter().zip(&timings[1..]) {
+                let lost =
+                    |(own, bar): (Timing, Timing)| own.median_us - bar.median_us > own.spread_us.max(bar.spread_us);
+                if timing.zip(timings[0]).is_some_and(lost) {
+                    outcomes[index] = Outcome::Rejected(format!("it is slower than the untuned entry in {name}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn time(&mut self, request: &Request, submitted: Vec<(Plan, Vec<Launch>)>) -> Result<Vec<Outcome>, Error> {
         if let Some((plan, _)) = submitted.first().filter(|_| self.harness.is_none()) {
             self.provide(plan)?; // The device opens while the first binaries compile.
         }
-        let (mut obstacles, mut runners) = (Vec::new(), Vec::new());
+        let (mut obstacles, mut builds) = (Vec::new(), Vec::new());
         for (point, (plan, launches)) in request.points.iter().zip(submitted) {
             let obstacle = self.obstacle(point, &launches)?;
             if obstacle.is_none() {
-                runners.push(Runner { point: point.clone(), plan, launches });
+                builds.push(Built { point: point.clone(), plan, launches });
             }
             obstacles.push(obstacle);
         }
-        let mut measured = if runners.is_empty() { Vec::new() } else { self.measure(request, &runners)? }.into_iter();
+        let mut measured = if builds.is_empty() { Vec::new() } else { self.measure(request, &builds)? }.into_iter();
         Ok(obstacles.into_iter().filter_map(|obstacle| obstacle.or_else(|| measured.next())).collect())
     }
 }
 
 /// A point whose binaries are ready.
 #[derive(Clone)]
-struct Runner {
+struct Built {
     point: Point,
     plan: Plan,
     launches: Vec<Launch>,
 }
 
-impl Runner {
-    fn entrant(&self) -> Entrant {
+impl Built {
+    fn candidate(&self) -> Candidate {
         let checks = self.plan.checks.iter().map(|check| Comparison {
             reference: check.name.clone(),
             output: check.output.spec.name.clone(),
@@ -259,7 +324,7 @@ impl Runner {
         let mut written: Vec<_> = written.map(|tensor| (tensor.spec.name.clone(), tensor.spec.len)).collect();
         written.sort();
         written.dedup();
-        Entrant { launches: self.launches.clone(), checks: checks.collect(), written }
+        Candidate { launches: self.launches.clone(), checks: checks.collect(), written }
     }
 }
 

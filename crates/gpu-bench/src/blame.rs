@@ -2,7 +2,6 @@
 
 use tiletune_tune::Outcome;
 
-// An outcome has only its reason to carry this in, and there the user reads it too.
 const STRAGGLED: &str = "the compile straggled";
 const MAY_PASS: &str = " (this may pass)";
 
@@ -19,7 +18,7 @@ pub enum Blame {
 }
 
 impl Blame {
-    /// The blame for an outcome of a [`Bench`](crate::Bench).
+    /// The blame as far as the words of a stored outcome tell. [`Bench::blame`](crate::Bench::blame) knows it.
     pub fn of(outcome: &Outcome) -> Self {
         match outcome.reason() {
             Some(STRAGGLED) => Self::Impatience,
@@ -29,12 +28,24 @@ impl Blame {
     }
 }
 
-/// The outcome of a compile that was given up on.
-pub(crate) fn straggled() -> Outcome {
-    Outcome::TimedOut(STRAGGLED.into())
+/// A failure, and what it is down to.
+#[derive(Clone)]
+pub(crate) struct Blamed {
+    pub outcome: Outcome,
+    pub blame: Blame,
 }
 
-/// A reason that blames the machine.
-pub(crate) fn passing(reason: String) -> String {
-    reason + MAY_PASS
+impl Blamed {
+    pub fn config(outcome: Outcome) -> Self {
+        Self { outcome, blame: Blame::Config }
+    }
+
+    /// A compile that was given up on.
+    pub fn straggled() -> Self {
+        Self { outcome: Outcome::TimedOut(STRAGGLED.into()), blame: Blame::Impatience }
+    }
+
+    pub fn machine(kind: fn(String) -> Outcome, reason: String) -> Self {
+        Self { outcome: kind(reason + MAY_PASS), blame: Blame::Machine }
+    }
 }

@@ -6,17 +6,18 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use tiletune_launch::Language;
+use tiletune_launch::cache::{self, Answer, Binary};
+use tiletune_launch::nvrtc::Nvrtc;
 use tiletune_space::GpuLimits;
 use tiletune_tune::Outcome;
 
-use crate::blame::{passing, straggled};
-use crate::cache::{self, Binary};
-use crate::nvrtc::{self, Nvrtc};
-use crate::plan::Language;
+use crate::blame::{Blame, Blamed};
+use crate::harness::harness;
 use crate::program::Order;
 use crate::protocol::Launch;
-use crate::triton::{Answer, Job, Lifted, Process};
-use crate::{Call, Error, Plan, Program, Python, Source, Target};
+use crate::triton::{Job, Lifted, Process};
+use crate::{Arg, Call, Check, Error, Plan, Program, Python, Source, Target};
 
 /// No compile is waited for longer than this.
 const LONGEST_COMPILE: Duration = Duration::from_secs(180);
@@ -71,7 +72,7 @@ struct State {
 struct Build {
     /// Whether it must be finished even if it straggles.
     needed: bool,
-    result: Option<Result<Binary, Outcome>>,
+    result: Option<Result<Binary, Blamed>>,
 }
 
 impl Compiler {
@@ -111,7 +112,7 @@ impl Compiler {
     /// Finds a kernel's code and its compiler. A Triton kernel is lifted from the engine's folder `package`.
     pub fn program(&self, package: Option<&Path>, source: Source, gpu: &GpuLimits) -> Result<Program, Error> {
         let cache_dir = &self.shared.cache_dir;
-        let (usual_file, functions) = match source.0 {
+        let (usual_file, functions) = match source.language() {
             Language::Cuda(parts) => return Ok(Program::cuda(self.shared.nvrtc()?, parts, gpu, cache_dir)),
             Language::Triton { usual_file, functions } => (usual_file, functions),
         };
@@ -141,12 +142,31 @@ impl Compiler {
         };
         let launches = plans.iter().map(submit).collect::<Result<Vec<_>, _>>()?;
         self.harness(program.target())?;
-        let reason = |failure: Outcome| failure.reason().unwrap_or_default().to_owned();
+        for check in plans.iter().flat_map(|plan| &plan.checks) {
+            self.formula(check, &program.target().gpu)?;
+        }
+        let reason = |failure: Blamed| failure.outcome.reason().unwrap_or_default().to_owned();
         launches.iter().map(|launches| Ok(self.wait_all(launches)?.err().map(reason))).collect()
     }
 
     pub(crate) fn harness(&self, target: &Target) -> Result<PathBuf, Error> {
-        nvrtc::harness(&self.shared.cache_dir, target.arch(), || self.shared.nvrtc())
+        harness(&self.shared.cache_dir, target.arch(), self.shared.nvrtc())
+    }
+
+    /// The launch of a check's own reference, compiled, if it has one.
+    pub(crate) fn formula(&self, check: &Check, gpu: &GpuLimits) -> Result<Option<Launch>, Error> {
+        let Some(formula) = &check.formula else { return Ok(None) };
+        let mut call = Call::native(formula.build.clone(), formula.grid, []);
+        call.args.extend(formula.values.iter().map(|value| ("", Arg::Native(value.clone()))));
+        let launch = self.submit(&self.program(None, formula.source, gpu)?, &call, true, true)?;
+        match self.wait_all(std::slice::from_ref(&launch))? {
+            Ok(_) => Ok(Some(launch)),
+            Err(Blamed { outcome, .. }) => Err(Error::Kernel(format!(
+                "the reference {} does not compile: {}",
+                call.function,
+                outcome.reason().unwrap_or_default()
+            ))),
+        }
     }
 
     /// Starts on the binary for a call, and returns at once.
@@ -154,8 +174,9 @@ impl Compiler {
         let (launch, order) = program.order(call, exact)?;
         let binary = &launch.binary;
         let mut state = self.shared.lock();
-        let given_up =
-            |build: &Build| needed && !build.needed && matches!(build.result, Some(Err(Outcome::TimedOut(_))));
+        let given_up = |build: &Build| {
+            needed && !build.needed && matches!(build.result, Some(Err(Blamed { blame: Blame::Impatience, .. })))
+        };
         match state.builds.get_mut(binary).filter(|build| !given_up(build)) {
             Some(build) => build.needed |= needed,
             None => {
@@ -168,7 +189,7 @@ impl Compiler {
     }
 
     /// The binaries of submitted launches, or the outcome of the first that has none.
-    pub(crate) fn wait_all(&self, launches: &[Launch]) -> Result<Result<Vec<Binary>, Outcome>, Error> {
+    pub(crate) fn wait_all(&self, launches: &[Launch]) -> Result<Result<Vec<Binary>, Blamed>, Error> {
         let mut state = self.shared.lock();
         for launch in launches.iter().rev() {
             let place = state.queue.iter().position(|(binary, ..)| *binary == launch.binary);
@@ -235,20 +256,20 @@ impl Shared {
         }
     }
 
-    fn build(&self, slot: &mut Slot, path: &Path, order: &Order) -> Result<Result<Binary, Outcome>, Error> {
+    fn build(&self, slot: &mut Slot, path: &Path, order: &Order) -> Result<Result<Binary, Blamed>, Error> {
         if let Some((compiled, _)) = cache::read(path) {
             self.lock().totals.cached += 1;
-            return Ok(compiled.map_err(Outcome::BuildFailed));
+            return Ok(compiled.map_err(|reason| Blamed::config(Outcome::BuildFailed(reason))));
         }
         let answer = match (order, &self.cached_triton) {
-            (Order::Cuda { nvrtc, source, build, arch }, _) => {
+            (Order::Cuda(source, build), _) => {
                 let start = Instant::now();
-                let (compiled, cubin) = nvrtc.build(source, build, *arch);
+                let answer = source.compile(build);
                 self.lock().count(start);
-                Answer::Lasting(compiled, cubin)
+                answer
             }
             (_, Some(version)) => {
-                return Ok(Err(Outcome::Rejected(passing(format!("not in the cache of Triton {version}")))));
+                return Ok(Err(Blamed::machine(Outcome::Rejected, format!("not in the cache of Triton {version}"))));
             }
             // A process may die of something other than this job, such as the kernel's memory killer.
             (Order::Triton(lifted, job), None) => match self.compile(slot, path, lifted, job)? {
@@ -259,10 +280,10 @@ impl Shared {
         Ok(match answer {
             Answer::Lasting(compiled, cubin) => {
                 cache::write(path, &compiled, &cubin)?;
-                compiled.map_err(Outcome::BuildFailed)
+                compiled.map_err(|reason| Blamed::config(Outcome::BuildFailed(reason)))
             }
-            Answer::Died(reason) => Err(Outcome::BuildFailed(passing(reason))),
-            Answer::Late => Err(straggled()),
+            Answer::Died(reason) => Err(Blamed::machine(Outcome::BuildFailed, reason)),
+            Answer::Late => Err(Blamed::straggled()),
         })
     }
 

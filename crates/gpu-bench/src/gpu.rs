@@ -4,17 +4,17 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::Duration;
 
+use tiletune_launch::tensor::{Contents, Spec};
 use tiletune_space::GpuLimits;
 use tiletune_tune::Outcome;
 
-use crate::blame::passing;
-use crate::protocol::{Ask, Measure, Reading, Reference, Reply, VERSION};
-use crate::tensor::Spec;
-use crate::worker::{Link, Silence};
-use crate::{Check, Error, Matrix, Plan, Worker};
+use crate::blame::Blamed;
+use crate::child::{Link, NoAnswer};
+use crate::protocol::{Ask, Launch, Measure, Reading, Reference, Reply, VERSION};
+use crate::{Check, Compiler, Error, Matrix, Plan, Worker};
 
 /// Starting the driver on a machine with many GPUs, or computing the largest reference, takes a part of this.
-const CHORE_LIMIT: Duration = Duration::from_secs(120);
+const SETUP_LIMIT: Duration = Duration::from_secs(120);
 
 /// The driver's context and the buffer that evicts L2 take under a gigabyte. More than this in use is someone else's.
 const OWN_BYTES: u64 = 2 << 30;
@@ -45,18 +45,18 @@ impl Gpu {
     /// The visible devices, at least one. `seed` draws the data, and a candidate gets `trial_limit` for each batch size.
     pub fn all(worker: &Worker, seed: u64, trial_limit: Duration) -> Result<Vec<Gpu>, Error> {
         let mut link = worker.start()?;
-        let devices = match link.ask(&Ask::Devices, CHORE_LIMIT) {
+        let devices = match link.ask(&Ask::Devices, SETUP_LIMIT) {
             Ok(Reply::Devices { version, devices }) if version == VERSION && !devices.is_empty() => Ok(devices),
             Ok(Reply::Devices { version, .. }) if version == VERSION => Err("no GPU is visible".into()),
             Ok(Reply::Failed(reason)) => Err(reason),
             Ok(_) => Err(format!("the GPU worker is not that of tiletune {VERSION}; install both together")),
-            Err(Silence::Ended(words)) if words.contains("libcuda") && words.contains("cannot open") => {
+            Err(NoAnswer::Ended(words)) if words.contains("libcuda") && words.contains("cannot open") => {
                 Err("this machine has no NVIDIA driver (libcuda.so.1)".into())
             }
-            Err(Silence::Ended(words)) if words.contains("undefined symbol") => {
+            Err(NoAnswer::Ended(words)) if words.contains("undefined symbol") => {
                 Err(format!("the NVIDIA driver is too old; install one for CUDA 12 or later ({words})"))
             }
-            Err(silence) => Err(format!("the GPU worker did not start: {silence}")),
+            Err(failure) => Err(format!("the GPU worker did not start: {failure}")),
         };
         let mut link = Some(link);
         let gpu = |(limits, ordinal)| Gpu {
@@ -92,10 +92,10 @@ impl Gpu {
     /// Frees all that earlier tasks left, and gives the free memory in bytes.
     pub(crate) fn clear(&mut self, harness: &Path) -> Result<u64, Error> {
         if self.held.is_none() {
-            self.chore(&Ask::Open { ordinal: self.ordinal, harness: harness.to_owned(), seed: self.seed })?;
+            self.set_up(&Ask::Open { ordinal: self.ordinal, harness: harness.to_owned(), seed: self.seed })?;
         }
         self.held = Some(Held::default());
-        match self.chore(&Ask::Clear)? {
+        match self.set_up(&Ask::Clear)? {
             Reply::Cleared { free_bytes } => {
                 self.first_free_bytes.get_or_insert(free_bytes);
                 Ok(free_bytes)
@@ -105,56 +105,63 @@ impl Gpu {
     }
 
     /// Makes whatever tensors and references of a plan the worker lacks.
-    pub(crate) fn provide(&mut self, harness: &Path, plan: &Plan) -> Result<(), Error> {
+    pub(crate) fn provide(&mut self, harness: &Path, plan: &Plan, compiler: &Compiler) -> Result<(), Error> {
         if self.held.is_none() {
             self.clear(harness)?;
         }
         for tensor in plan.tensors() {
             let (spec, held) = (&tensor.spec, &mut self.held.get_or_insert_default().tensors);
             if !held.get(&spec.name).is_some_and(|held| held.covers(spec)) {
+                // A tensor that is made again may move.
+                held.retain(
+                    |_, other| !matches!(&other.contents, Contents::Addresses { tensor, .. } if *tensor == spec.name),
+                );
                 held.insert(spec.name.clone(), spec.clone());
                 let lists = tensor.values.as_ref().map(|lists| lists()).unwrap_or_default();
-                self.chore(&Ask::Tensor { spec: spec.clone(), lists })?;
+                self.set_up(&Ask::Tensor { spec: spec.clone(), lists })?;
             }
         }
         for check in &plan.checks {
             if self.held.get_or_insert_default().references.insert(check.name.clone()) {
-                self.chore(&Ask::Reference(Box::new(reference(check))))?;
+                let formula = compiler.formula(check, &self.limits)?;
+                self.set_up(&Ask::Reference(Box::new(reference(check, formula))))?;
             }
         }
         Ok(())
     }
 
-    /// One reading for each entrant, or what became of the worker.
-    pub(crate) fn measure(&mut self, measure: Measure) -> Result<Result<Vec<Reading>, Outcome>, Error> {
-        let entrants = measure.entrants.len() as u32;
-        let silence = match self.ask(&Ask::Measure(measure), self.trial_limit.saturating_mul(entrants))? {
+    /// One reading for each candidate, or what became of the worker.
+    pub(crate) fn measure(&mut self, measure: Measure) -> Result<Result<Vec<Reading>, Blamed>, Error> {
+        let candidates = measure.candidates.len() as u32;
+        let failure = match self.ask(&Ask::Measure(measure), self.trial_limit.saturating_mul(candidates))? {
             Ok(Reply::Measured(readings)) => {
                 self.sound = true;
                 return Ok(Ok(readings));
             }
             Ok(other) => return Err(Error::Worker(format!("it answered {other:?}"))),
-            Err(silence) => silence,
+            Err(failure) => failure,
         };
         let was_sound = self.sound;
-        self.sound &= entrants > 1;
-        let blamed = |reason| if was_sound { reason } else { passing(reason) };
-        Ok(Err(match silence {
-            Silence::Late => Outcome::TimedOut(blamed(format!("it ran for over {:?}", self.trial_limit))),
-            Silence::Ended(reason) if !reason.contains("out of memory") => Outcome::Crashed(blamed(reason)),
-            silence => Outcome::Crashed(passing(silence.to_string())),
+        self.sound &= candidates > 1;
+        let blamed = |kind: fn(String) -> Outcome, reason| {
+            if was_sound { Blamed::config(kind(reason)) } else { Blamed::machine(kind, reason) }
+        };
+        Ok(Err(match failure {
+            NoAnswer::Late => blamed(Outcome::TimedOut, format!("it ran for over {:?}", self.trial_limit)),
+            NoAnswer::Ended(reason) if !reason.contains("out of memory") => blamed(Outcome::Crashed, reason),
+            failure => Blamed::machine(Outcome::Crashed, failure.to_string()),
         }))
     }
 
-    fn chore(&mut self, ask: &Ask) -> Result<Reply, Error> {
-        self.ask(ask, CHORE_LIMIT)?.map_err(|silence| Error::Worker(silence.to_string()))
+    fn set_up(&mut self, ask: &Ask) -> Result<Reply, Error> {
+        self.ask(ask, SETUP_LIMIT)?.map_err(|failure| Error::Worker(failure.to_string()))
     }
 
     /// A worker that fails is dropped, and the next question starts another.
-    fn ask(&mut self, ask: &Ask, limit: Duration) -> Result<Result<Reply, Silence>, Error> {
+    fn ask(&mut self, ask: &Ask, limit: Duration) -> Result<Result<Reply, NoAnswer>, Error> {
         let mut link = self.link.take().map_or_else(|| self.worker.start(), Ok)?;
         let reply = link.ask(ask, limit).and_then(|reply| match reply {
-            Reply::Failed(reason) => Err(Silence::Ended(reason)),
+            Reply::Failed(reason) => Err(NoAnswer::Ended(reason)),
             reply => Ok(reply),
         });
         match reply {
@@ -165,7 +172,7 @@ impl Gpu {
     }
 }
 
-fn reference(check: &Check) -> Reference {
+fn reference(check: &Check, formula: Option<Launch>) -> Reference {
     Reference {
         name: check.name.clone(),
         output: check.output.spec.name.clone(),
@@ -176,5 +183,6 @@ fn reference(check: &Check) -> Reference {
         gated: check.gated,
         row_factors: check.row_factors.as_ref().map(|tensor| tensor.spec.name.clone()),
         pieces: (check.pieces)(),
+        formula,
     }
 }

@@ -8,33 +8,30 @@
 
 mod bench;
 mod blame;
-mod cache;
-mod check;
+mod child;
 mod compiler;
 #[cfg(feature = "cuda")]
 mod device;
-mod error;
 mod gpu;
-pub mod native;
-mod nvrtc;
-mod plan;
+mod harness;
 mod program;
 mod protocol;
-mod tensor;
+mod script;
 mod triton;
 mod worker;
 
 pub use bench::{Bench, Spent};
 pub use blame::Blame;
-pub use cache::digest;
-pub use check::{Check, Matrix, Piece};
 pub use compiler::{CompileTotals, Compiler};
 #[cfg(feature = "cuda")]
 pub use device::serve;
-pub use error::Error;
 pub use gpu::Gpu;
-pub use plan::{Arg, Call, Kernel, Plan, Source, Target, Work};
 pub use program::Program;
-pub use tensor::{Dtype, Tensor};
+#[doc(hidden)]
+pub use script::Script;
+pub use tiletune_launch::cache::digest;
+pub use tiletune_launch::{
+    Arg, Call, Check, Dtype, Error, Kernel, Matrix, Piece, Plan, Source, Target, Tensor, Work, native,
+};
 pub use triton::Python;
 pub use worker::Worker;

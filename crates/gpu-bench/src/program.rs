@@ -3,13 +3,15 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use tiletune_launch::cache;
+use tiletune_launch::compile::CudaSource;
+use tiletune_launch::nvrtc::Nvrtc;
 use tiletune_space::GpuLimits;
 
 use crate::native::Build;
-use crate::nvrtc::Nvrtc;
 use crate::protocol::{Launch, Value};
 use crate::triton::{Job, Lifted, bind};
-use crate::{Arg, Call, Error, Target, cache};
+use crate::{Arg, Call, Error, Target};
 
 /// An engine's kernel or one of ours, with the compiler that builds it.
 #[derive(Clone)]
@@ -24,33 +26,27 @@ pub struct Program {
 #[derive(Clone)]
 enum Code {
     Triton(Arc<Lifted>),
-    Cuda(Arc<Nvrtc>, Arc<str>),
+    Cuda(Arc<CudaSource>),
 }
 
 /// One compile.
 pub(crate) enum Order {
     Triton(Arc<Lifted>, Job),
-    Cuda { nvrtc: Arc<Nvrtc>, source: Arc<str>, build: Build, arch: u32 },
+    Cuda(Arc<CudaSource>, Build),
 }
 
 impl Program {
     pub(crate) fn triton(lifted: Arc<Lifted>, version: &str, gpu: &GpuLimits, cache_dir: &Path) -> Self {
-        let target = Target { functions: lifted.functions.clone(), ..Target::new(gpu.clone()) };
+        let target = lifted.target(gpu);
         let (digest, compiler_version) = (cache::digest(lifted.source.as_bytes()), version.to_owned());
         Self { target, code: Code::Triton(lifted), digest, compiler_version, cache_dir: cache_dir.to_owned() }
     }
 
     pub(crate) fn cuda(nvrtc: Arc<Nvrtc>, parts: &[&str], gpu: &GpuLimits, cache_dir: &Path) -> Self {
-        let source = parts.concat();
-        let (target, digest, compiler_version) =
-            (Target::new(gpu.clone()), cache::digest(source.as_bytes()), nvrtc.version());
-        Self {
-            target,
-            code: Code::Cuda(nvrtc, source.into()),
-            digest,
-            compiler_version,
-            cache_dir: cache_dir.to_owned(),
-        }
+        let target = Target::new(gpu.clone());
+        let source = Arc::new(CudaSource::new(nvrtc, parts, target.arch(), cache_dir));
+        let (digest, compiler_version) = (source.digest.clone(), source.nvrtc_version.clone());
+        Self { target, code: Code::Cuda(source), digest, compiler_version, cache_dir: cache_dir.to_owned() }
     }
 
     /// The device and the kernel's signature.
@@ -71,25 +67,22 @@ impl Program {
     /// A call's launch, and the compile that it needs. Unless `exact`, varying arguments do not shape the binary.
     pub(crate) fn order(&self, call: &Call, exact: bool) -> Result<(Launch, Order), Error> {
         let arch = self.target.arch();
-        let (key, values, order) = match (&self.code, &call.build) {
+        let (binary, values, order) = match (&self.code, &call.build) {
             (Code::Triton(lifted), None) => {
                 let (job, values) = bind(&self.target, call, exact)?;
-                (serde_json::json!(job), values, Order::Triton(lifted.clone(), job))
+                let binary = cache::path(&self.cache_dir, self.compiler(), &self.digest, &serde_json::json!(job));
+                (binary, values, Order::Triton(lifted.clone(), job))
             }
-            (Code::Cuda(nvrtc, source), Some(build)) => {
+            (Code::Cuda(source), Some(build)) => {
                 let value = |(_, arg): &(_, Arg)| match arg {
                     Arg::Native(value) => Some(Value::Native(value.map(|tensor| tensor.spec.name.clone()))),
                     _ => None,
                 };
-                let order = Order::Cuda { nvrtc: nvrtc.clone(), source: source.clone(), build: build.clone(), arch };
-                (serde_json::json!((build, arch)), call.args.iter().filter_map(value).collect(), order)
+                let order = Order::Cuda(source.clone(), build.clone());
+                (source.path(build), call.args.iter().filter_map(value).collect(), order)
             }
             _ => return Err(Error::Kernel(format!("{} is not a kernel of this source", call.function))),
         };
-        let (compiler, version) = self.compiler();
-        let folder =
-            self.cache_dir.join(format!("{compiler}_{}", version.replace(|c: char| !c.is_ascii_alphanumeric(), "_")));
-        let binary = folder.join(cache::digest(format!("{}{key}", self.digest).as_bytes()) + ".bin");
         Ok((Launch { binary, grid: call.grid, dependent: call.dependent && arch >= 90, values }, order))
     }
 }

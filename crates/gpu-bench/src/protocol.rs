@@ -5,9 +5,9 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use tiletune_launch::tensor::Spec;
 use tiletune_space::GpuLimits;
 
-use crate::tensor::Spec;
 use crate::{Matrix, Piece};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -57,22 +57,25 @@ pub struct Reference {
     pub gated: bool,
     pub row_factors: Option<String>,
     pub pieces: Vec<Piece>,
+    /// If there is one, it fills `input` with the expected values.
+    pub formula: Option<Launch>,
 }
 
-/// Checks each entrant, then takes `rounds` samples of `turns` launches from each, interleaved.
+/// Checks each candidate, then takes `rounds` samples of `turns` launches from each, interleaved.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Measure {
-    pub entrants: Vec<Entrant>,
+    #[serde(rename = "entrants")]
+    pub candidates: Vec<Candidate>,
     pub turns: u32,
     pub rounds: u32,
     /// Whether the work is heavy enough on the tensor cores to need rests.
     pub rests: bool,
-    /// An entrant whose checked launch takes longer than this gets no more.
+    /// A candidate whose checked launch takes longer than this gets no more.
     pub drop_above_us: Option<f64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Entrant {
+pub struct Candidate {
     pub launches: Vec<Launch>,
     pub checks: Vec<Comparison>,
     /// Tensors to poison or restore before the checked launch, and how many of their elements.

@@ -7,7 +7,7 @@ pub const SCALINGS: [u32; 4] = [0, 1, 2, 1];
 /// The slot of each request in turn: most use the pool's full rank, some half of it, and a few no adapter.
 const REQUESTS: [u32; 16] = [1, 3, 2, 0, 1, 2, 1, 2, 3, 1, 2, 1, 2, 1, 2, 1];
 /// Below this a batch is a decode step, with one token for each request.
-const LEAST_PREFILL: u32 = 256;
+pub const LEAST_PREFILL: u32 = 256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Batch {

@@ -1,6 +1,6 @@
 //! The test data of one batch, which the engine's kernels and the native ones share.
 
-use tiletune_gpu_bench::{Check, Dtype, Matrix, Piece, Tensor};
+use tiletune_launch::{Check, Dtype, Matrix, Piece, Tensor};
 use tiletune_tunecfg::LoraKernel;
 
 use crate::Lora;
@@ -31,11 +31,13 @@ impl Data {
         let cut = format!("{tokens} in chunks of {}", batch.chunk_size);
         let bounds = move || [0].into_iter().chain(batch.segments().into_iter().map(|(_, end)| end)).collect();
         let slots = move || batch.segments().into_iter().map(|(slot, _)| slot).collect();
+        // A server's steps are many layers apart, so none finds another's weights in L2.
+        let weights = if layer.server.is_some() { format!("weights of {tokens}") } else { "weights".into() };
         Self {
             layer: layer.clone(),
             batch,
             x: Matrix::plain(&format!("x of {tokens}"), layer.dtype, [1, tokens, x_width], 1.0),
-            weights: Matrix::plain("weights", layer.dtype, [ADAPTERS + 1, n, k], (k as f32).sqrt().recip()).cold(),
+            weights: Matrix::plain(&weights, layer.dtype, [ADAPTERS + 1, n, k], (k as f32).sqrt().recip()).cold(),
             output,
             segments: batch.segments().len() as u32,
             bounds: list(format!("bounds of {cut}"), Dtype::I32, bounds),

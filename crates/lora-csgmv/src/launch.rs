@@ -1,6 +1,6 @@
 //! The launches that SGLang makes for an entry.
 
-use tiletune_gpu_bench::{Arg, Call, Dtype, Plan, Source, Target};
+use tiletune_launch::{Arg, Call, Dtype, Plan, Source, Target};
 use tiletune_tunecfg::LoraKernel;
 
 use crate::batch::Batch;

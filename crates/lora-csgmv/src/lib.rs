@@ -6,16 +6,21 @@
 
 mod batch;
 mod data;
+#[cfg(feature = "family")]
+mod family;
 mod launch;
 mod native;
 #[cfg(feature = "cuda")]
 mod prepared;
 
 use serde::{Deserialize, Serialize};
-use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::{Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Estimate, Gemm, GemmTile, Rejection, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout};
 
+#[cfg(feature = "family")]
+#[doc(hidden)]
+pub use family::LoraFamily;
 pub use native::{ExpandTile, NativeExpand, NativeShrink, Operands, Segments};
 #[cfg(feature = "cuda")]
 pub use prepared::Prepared;
@@ -23,6 +28,8 @@ pub use tiletune_tunecfg::LoraKernel;
 
 /// The chunk sizes that SGLang can use.
 const CHUNK_SIZES: [u32; 4] = [16, 32, 64, 128];
+/// The tokens of the decode steps that stand for a server's.
+const DECODE_STEPS: [u32; 4] = [1, 16, 64, 192];
 
 /// One of the two kernels for one layer. As a [`Kernel`], it is SGLang's.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,6 +47,8 @@ pub struct Lora {
     pub dtype: Dtype,
     /// The tokens of the timed batch, at every chunk size. By default each gets [what it serves](Self::batches).
     pub total_tokens: Option<u32>,
+    /// The server's `--max-lora-chunk-size` and its largest prefill in tokens, if they are known.
+    pub server: Option<[u32; 2]>,
 }
 
 /// An entry of SGLang's config file.
@@ -82,20 +91,31 @@ impl Config {
 impl Lora {
     /// A bfloat16 layer from `input` columns to these slices.
     pub fn new(kernel: LoraKernel, input: u32, slices: Vec<u32>, rank: u32) -> Self {
-        Self { kernel, input, slices, rank, dtype: Dtype::Bf16, total_tokens: None }
+        Self { kernel, input, slices, rank, dtype: Dtype::Bf16, total_tokens: None, server: None }
     }
 
     /// The batches, in tokens, whose summed time is tuned at a chunk size.
     ///
     /// A server uses chunks of 16 below 64 tokens and of 32 below 256, and also for every larger batch if that is its
-    /// cap, as 16 is by default. So those two are tuned on a decode step and a short prefill together.
+    /// cap, as 16 is by default. So those are tuned on decode and prefill together.
     pub fn batches(&self, chunk_size: u32) -> Vec<u32> {
-        match (self.total_tokens, chunk_size) {
-            (Some(tokens), _) => vec![tokens],
-            (None, ..=16) => vec![48, 2048],
-            (None, ..=32) => vec![192, 2048],
-            (None, _) => vec![30720],
+        match (self.total_tokens, self.server, chunk_size) {
+            (Some(tokens), ..) => vec![tokens],
+            (None, Some([cap, prefill]), _) => {
+                let chunk_of = |tokens| cap.min(if tokens < 64 { 16 } else { 32 });
+                let decode = DECODE_STEPS.into_iter().filter(|&tokens| chunk_of(tokens) == chunk_size);
+                let batches: Vec<_> = decode.chain((chunk_size >= cap.min(128)).then_some(prefill)).collect();
+                if batches.is_empty() { vec![prefill] } else { batches }
+            }
+            (None, None, ..=16) => vec![48, 2048],
+            (None, None, ..=32) => vec![192, 2048],
+            (None, None, _) => vec![30720],
         }
+    }
+
+    fn plan_batches(&self, target: &Target, chunk_size: u32, config: &Config, batches: Vec<u32>) -> Plan {
+        let one = |tokens| launch::plan(self, target, self.batch(tokens, chunk_size), config);
+        batches.into_iter().map(one).fold(Plan::default(), Plan::then)
     }
 
     /// The width of the layer's output.
@@ -194,8 +214,17 @@ impl Kernel for Lora {
     }
 
     fn plan(&self, target: &Target, chunk_size: u32, config: &Config) -> Plan {
-        let one = |tokens| launch::plan(self, target, self.batch(tokens, chunk_size), config);
-        self.batches(chunk_size).into_iter().map(one).fold(Plan::default(), Plan::then)
+        self.plan_batches(target, chunk_size, config, self.batches(chunk_size))
+    }
+
+    fn stages(&self, target: &Target, chunk_size: u32, config: &Config) -> Vec<(&'static str, Plan)> {
+        let (decode, prefill): (Vec<_>, Vec<_>) =
+            self.batches(chunk_size).into_iter().partition(|&tokens| tokens < batch::LEAST_PREFILL);
+        if decode.is_empty() || prefill.is_empty() {
+            return Vec::new();
+        }
+        let stage = |(name, batches)| (name, self.plan_batches(target, chunk_size, config, batches));
+        [("decode", decode), ("prefill", prefill)].map(stage).into()
     }
 
     fn work(&self, chunk_size: u32) -> Work {

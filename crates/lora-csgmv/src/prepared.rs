@@ -1,8 +1,8 @@
 //! The native kernels for a Rust engine: prepared once, then launched on the engine's stream and memory.
 #![allow(unsafe_code, reason = "launches on a caller's pointers")]
 
-use tiletune_gpu_bench::Error;
-use tiletune_gpu_bench::native::{Loaded, Runtime, Stream, require_aligned};
+use tiletune_launch::Error;
+use tiletune_launch::native::{Loaded, Runtime, Stream, require_aligned};
 use tiletune_space::NativeTile;
 use tiletune_tunecfg::{Catalog, Table};
 
@@ -15,7 +15,7 @@ const MOST_OUTPUTS: u64 = 1 << 37;
 /// One layer's shrink or expand for every batch size, loaded into the caller's CUDA context.
 ///
 /// ```no_run
-/// use tiletune_gpu_bench::native::{Runtime, Stream};
+/// use tiletune_launch::native::{Runtime, Stream};
 /// use tiletune_lora_csgmv::{Lora, LoraKernel, Operands, Prepared, Segments};
 /// use tiletune_tunecfg::Catalog;
 ///
@@ -30,15 +30,16 @@ const MOST_OUTPUTS: u64 = 1 << 37;
 ///     shrink.launch(stream, Operands::shrink(x, a, narrow, segments))?;
 ///     expand.launch(stream, Operands::expand(narrow, b, y, scalings, segments))?;
 /// }
-/// # Ok::<(), tiletune_gpu_bench::Error>(())
+/// # Ok::<(), tiletune_launch::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Prepared {
     width: u32,
     kernels: Kernels,
+    is_tuned: bool,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 enum Kernels {
     Shrink(NativeShrink, Table<(NativeTile, Loaded)>),
     Expand(NativeExpand, Table<(ExpandTile, Loaded)>),
@@ -50,19 +51,24 @@ impl Prepared {
     pub fn new(runtime: &Runtime, layer: Lora, slots: u32, tables: &Catalog) -> Result<Self, Error> {
         let pool = Pool::new(layer, slots, runtime.gpu())?;
         let width = pool.layer.product().0;
-        let kernels = match pool.layer.kernel {
+        let (is_tuned, kernels) = match pool.layer.kernel {
             LoraKernel::Shrink => {
                 let native = NativeShrink::of(pool, None)?;
                 let table = runtime.load_table(&native, tables, |tile| native.build(tile))?;
-                Kernels::Shrink(native, table)
+                (runtime.has_table(&native, tables)?, Kernels::Shrink(native, table))
             }
             LoraKernel::Expand => {
                 let native = NativeExpand::of(pool)?;
                 let table = runtime.load_table(&native, tables, |tile| native.build(tile))?;
-                Kernels::Expand(native, table)
+                (runtime.has_table(&native, tables)?, Kernels::Expand(native, table))
             }
         };
-        Ok(Self { width, kernels })
+        Ok(Self { width, kernels, is_tuned })
+    }
+
+    /// Whether its table came from the catalog. If not, it has the default tiles.
+    pub fn is_tuned(&self) -> bool {
+        self.is_tuned
     }
 
     /// Enqueues the kernel. It never compiles, allocates or waits, so it can be captured in a graph. Only the device

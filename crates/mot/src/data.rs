@@ -1,6 +1,6 @@
 //! The test data of one batch, which both kernels share.
 
-use tiletune_gpu_bench::{Check, Dtype, Matrix, Piece, Tensor};
+use tiletune_launch::{Check, Dtype, Matrix, Piece, Tensor};
 
 use crate::{Mot, Weights};
 

@@ -1,6 +1,6 @@
 //! The launch that vllm-omni makes for an entry.
 
-use tiletune_gpu_bench::{Arg, Call, Dtype, Plan, Source, Tensor};
+use tiletune_launch::{Arg, Call, Dtype, Plan, Source, Tensor};
 use tiletune_space::GemmTile;
 
 use crate::data::Data;

@@ -4,15 +4,20 @@
 //! text token, its VAE tokens, and one more text token. The weights are stored `[N, K]`, as the engine has them.
 
 mod data;
+#[cfg(feature = "family")]
+mod family;
 mod launch;
 mod native;
 #[cfg(feature = "cuda")]
 mod prepared;
 
-use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::{Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Gemm, GemmTile, Segments, Space, TileAxes};
 use tiletune_tunecfg::{self as tunecfg, Entry, FileName, Layout, Section};
 
+#[cfg(feature = "family")]
+#[doc(hidden)]
+pub use family::MotFamily;
 pub use native::{Native, Operands, Side};
 #[cfg(feature = "cuda")]
 pub use prepared::Prepared;
@@ -168,6 +173,22 @@ impl Layout for Mot {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_native_kernel_refuses_types_that_it_cannot_read_or_write() {
+        let takes = |weights, dtype, bias| {
+            let shape = Mot { weights, dtype, bias, ..Mot::new(512, 512) };
+            Native::new(shape, &tiletune_space::GpuLimits::h100(), None).is_ok()
+        };
+        for weights in [Weights::Plain, Weights::Fp8, Weights::Int8] {
+            assert!(takes(weights, Dtype::Bf16, true) && takes(weights, Dtype::F16, true));
+            assert_eq!(takes(weights, Dtype::F32, false), weights == Weights::Fp8);
+            assert!(!takes(weights, Dtype::F32, true));
+            for dtype in [Dtype::Fp8, Dtype::I8, Dtype::U8, Dtype::I32, Dtype::I64, Dtype::U64] {
+                assert!(!takes(weights, dtype, false), "{dtype:?}");
+            }
+        }
+    }
 
     #[test]
     fn text_rows_are_counted_for_any_batch_size() {

@@ -1,7 +1,7 @@
 //! The product on tiletune's own kernel, `kernels/mot.cu`.
 
-use tiletune_gpu_bench::native::{self, Build, Gemm, Value};
-use tiletune_gpu_bench::{Call, Dtype, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::native::{self, Build, Gemm, Value};
+use tiletune_launch::{Call, Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout};
 
@@ -73,6 +73,7 @@ impl Native {
     /// # Errors
     /// Why the kernel cannot run this shape.
     pub fn new(shape: Mot, gpu: &GpuLimits, path: Option<NativePath>) -> Result<Self, Rejection> {
+        Rejection::unless(!shape.bias || shape.dtype.bytes() == 2, "a bias is bfloat16 or float16")?;
         let [input, weights] = match shape.weights {
             Weights::Plain => [shape.dtype; 2],
             Weights::Fp8 => [Dtype::Fp8; 2],

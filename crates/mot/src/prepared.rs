@@ -1,8 +1,8 @@
 //! The native kernel for a Rust engine: prepared once, then launched on the engine's stream and memory.
 #![allow(unsafe_code, reason = "launches on a caller's pointers")]
 
-use tiletune_gpu_bench::Error;
-use tiletune_gpu_bench::native::{Loaded, Quantise, Quantiser, Runtime, Stream, require_aligned};
+use tiletune_launch::Error;
+use tiletune_launch::native::{Loaded, Quantise, Quantiser, Runtime, Stream, require_aligned, require_words};
 use tiletune_space::NativeTile;
 use tiletune_tunecfg::{Catalog, Table};
 
@@ -12,7 +12,7 @@ use crate::{Mot, Weights};
 /// One layer's kernels for every batch size, loaded into the caller's CUDA context.
 ///
 /// ```no_run
-/// use tiletune_gpu_bench::native::{Runtime, Stream};
+/// use tiletune_launch::native::{Runtime, Stream};
 /// use tiletune_mot::{Mot, Operands, Prepared, Side};
 /// use tiletune_tunecfg::Catalog;
 ///
@@ -22,12 +22,13 @@ use crate::{Mot, Weights};
 /// let (text, vae) = (Side::new(text_weights, text_rows, 2), Side::new(vae_weights, vae_rows, 1024));
 /// // SAFETY: the stream and the buffers are the engine's own, and the two lists name each of a's 1026 rows once.
 /// unsafe { product.launch(Stream::from_raw(raw_stream), Operands::new(a, c, text, vae)) }?;
-/// # Ok::<(), tiletune_gpu_bench::Error>(())
+/// # Ok::<(), tiletune_launch::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Prepared {
     native: Native,
     kernels: Table<(NativeTile, Loaded)>,
+    is_tuned: bool,
 }
 
 impl Prepared {
@@ -35,7 +36,12 @@ impl Prepared {
     pub fn new(runtime: &Runtime, shape: Mot, tables: &Catalog) -> Result<Self, Error> {
         let native = Native::new(shape, runtime.gpu(), None)?;
         let kernels = runtime.load_table(&native, tables, |tile| native.build(tile))?;
-        Ok(Self { native, kernels })
+        Ok(Self { is_tuned: runtime.has_table(&native, tables)?, native, kernels })
+    }
+
+    /// Whether its table came from the catalog. If not, it has the default tiles.
+    pub fn is_tuned(&self) -> bool {
+        self.is_tuned
     }
 
     /// The kernel that quantises activations for FP8 weights, with one scale for each row. Give it strides of `[1, 0]`.
@@ -52,7 +58,8 @@ impl Prepared {
     /// and is listed only once.
     pub unsafe fn launch(&self, stream: Stream, operands: Operands<u64>) -> Result<(), Error> {
         let (shape, sides) = (self.native.shape(), [operands.text, operands.vae]);
-        let rows = operands.text.count.saturating_add(operands.vae.count);
+        let rows = operands.text.count.checked_add(operands.vae.count);
+        let rows = rows.ok_or_else(|| Error::Argument("these are too many rows for one launch".into()))?;
         let Some((tile, kernel)) = self.kernels.lookup(rows).filter(|_| rows > 0) else { return Ok(()) };
         require_aligned(&[
             ("a", operands.a),
@@ -60,6 +67,10 @@ impl Prepared {
             ("text.weights", sides[0].weights),
             ("vae.weights", sides[1].weights),
         ])?;
+        require_words(&[("a_scales", operands.a_scales)])?;
+        for side in sides.iter().filter(|side| side.count > 0) {
+            require_words(&[("a side's scales", side.scales), ("a side's rows", Some(side.rows))])?;
+        }
         let given = [
             ("a_scales", operands.a_scales.is_some() == (shape.weights == Weights::Fp8)),
             ("scales", sides.iter().all(|side| side.scales.is_some() == (shape.weights != Weights::Plain))),

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::error::{nearest, shorten};
+use crate::error::{hint, shorten};
 
 /// The number type that a model's layers take and give.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -42,8 +42,8 @@ impl FromStr for ActivationDtype {
     fn from_str(text: &str) -> Result<Self, Error> {
         let known = SPELLINGS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
         known.map(|&(_, dtype)| dtype).ok_or_else(|| {
-            let nearest = nearest(text, SPELLINGS.map(|(name, _)| name));
-            Error::Usage(format!("unknown dtype {:?}; did you mean {nearest}?", shorten(text)))
+            let hint = hint(text, SPELLINGS.map(|(name, _)| name));
+            Error::Usage(format!("the dtype {:?} is neither bf16 nor fp16{hint}", shorten(text)))
         })
     }
 }

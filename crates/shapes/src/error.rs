@@ -55,12 +55,17 @@ pub enum Error {
     Usage(String),
 }
 
-/// The choice most like `given`, ignoring letter case.
-pub(crate) fn nearest<'a>(given: &str, choices: impl IntoIterator<Item = &'a str>) -> &'a str {
+/// The choice that `given` is most likely a slip for, ignoring letter case, if any is more like it than not.
+pub(crate) fn nearest<'a>(given: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let given = shorten(given).to_lowercase();
     let likeness = |choice: &str| strsim::normalized_damerau_levenshtein(&given, &shorten(choice).to_lowercase());
-    let scored = choices.into_iter().map(|choice| (likeness(choice), choice));
-    scored.min_by(|a, b| b.0.total_cmp(&a.0)).map_or("", |(_, choice)| choice)
+    let scored = choices.into_iter().map(|choice| (likeness(choice), choice)).filter(|(likeness, _)| *likeness > 0.5);
+    scored.min_by(|a, b| b.0.total_cmp(&a.0)).map(|(_, choice)| choice)
+}
+
+/// The end of a message that offers the [`nearest`] choice, or nothing.
+pub(crate) fn hint<'a>(given: &str, choices: impl IntoIterator<Item = &'a str>) -> String {
+    nearest(given, choices).map_or(String::new(), |nearest| format!("; did you mean {nearest}?"))
 }
 
 /// As much of a user's text as fits on a line of a message.

@@ -1,8 +1,8 @@
 //! Turns a model's config into the layer shapes of one rank.
 //!
 //! Fields are found by what they mean, across the spellings that published models use, and only when a question needs
-//! them. What cannot be worked out is an error that names the field and the flag that supplies it. The crate knows no
-//! kernel and no file name.
+//! them. What cannot be worked out is an error that names the field and the flag that supplies it. Where a checkpoint's
+//! index or headers lie beside the config, they decide. The crate knows no kernel and no file name.
 //!
 //! ```
 //! use tiletune_shapes::{Conventions, LayerKind, Model, Overrides, Parallel};
@@ -21,23 +21,28 @@
 
 #![forbid(unsafe_code)]
 
+mod checkpoint;
 mod config;
 mod dtype;
 mod error;
+mod kind;
 mod layers;
 mod model;
+mod module_name;
 mod overrides;
 mod parallel;
 mod quant;
+mod quantization;
 mod source;
 
 pub use dtype::ActivationDtype;
 pub use error::Error;
-pub use layers::{LayerKind, Linear, MoeLayer};
+pub use kind::LayerKind;
+pub use layers::{Linear, MoeLayer};
 pub use model::Model;
 pub use overrides::Overrides;
 pub use parallel::{Conventions, Parallel};
-pub use quant::{QuantFormat, Quantization, Scales};
+pub use quantization::{QuantFormat, Quantization, Scales};
 
 /// The largest size accepted, for a config field or for a layer's width. Real widths stay below a million.
 pub const MAX_SIZE: u32 = 1 << 24;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use serde_json::Value;
 use tiletune_tunecfg::json::{self, Quirk};
 
+use crate::checkpoint::Checkpoint;
 use crate::config::{Config, fields};
 use crate::layers::stack::{self, Stack};
 use crate::layers::{self, Scope};
-use crate::quant::Scheme;
+use crate::quant::{Online, Scheme};
 use crate::source::{self, Found};
 use crate::{
     ActivationDtype, Conventions, Error, LayerKind, Linear, MoeLayer, Overrides, Parallel, Quantization, Scales,
@@ -21,7 +22,9 @@ use crate::{
 #[derive(Debug, Clone)]
 pub struct Model {
     config: Config,
+    checkpoint: Arc<Checkpoint>,
     forced_scheme: Option<Arc<Scheme>>,
+    online: Option<Online>,
     quirks: Vec<Quirk>,
     notes: Vec<String>,
 }
@@ -49,8 +52,23 @@ impl Model {
     }
 
     fn new(found: Found, overrides: &Overrides) -> Result<Self, Error> {
-        let config = Config::new(found.name, found.config, overrides)?;
-        Ok(Self { config, forced_scheme: None, quirks: found.quirks, notes: found.notes })
+        let (mut config, mut notes) = (Config::new(found.name, found.config, overrides.to_fields()?)?, found.notes);
+        let checkpoint = found.folder.map(|folder| Checkpoint::read(&folder, &mut notes)).unwrap_or_default();
+        checkpoint.measure(&mut config);
+        Ok(Self {
+            config,
+            checkpoint: checkpoint.into(),
+            forced_scheme: None,
+            online: None,
+            quirks: found.quirks,
+            notes,
+        })
+    }
+
+    /// The same model as a server loads it with `--quantization METHOD`. Some methods quantise a 16-bit checkpoint,
+    /// others only name the loader of a quantised one, and one that contradicts the checkpoint is an error.
+    pub fn loaded_with(self, method: &str) -> Result<Self, Error> {
+        Ok(Self { online: Online::new(method, Scheme::read(&self.config, &self.checkpoint)?.main())?, ..self })
     }
 
     /// The same model with every layer stored in this way (`None`: unquantised), whatever its config says.
@@ -77,12 +95,7 @@ impl Model {
     /// What the user should be told about the answers, one line each: a preset that stood in for the hub, or layers of
     /// an unknown design that [`linear_layers`](Self::linear_layers) leaves out.
     pub fn notes(&self) -> Vec<String> {
-        let omitted = layers::omissions(&self.config).into_iter().map(|part| {
-            format!(
-                "the {part} of {} are of a design that is not known here; name their shapes with --shape",
-                self.name()
-            )
-        });
+        let omitted = layers::omissions(&self.config, self.scheme().ok().as_deref());
         self.notes.iter().cloned().chain(omitted).collect()
     }
 
@@ -134,36 +147,67 @@ impl Model {
     /// One rank's linear layers, in the order of [`LayerKind`]. Routed experts, routers, embeddings, draft layers and
     /// vision towers are not among them.
     pub fn linear_layers(&self, parallel: Parallel) -> Result<Vec<Linear>, Error> {
-        layers::linear_layers(&self.config, &*self.scheme()?, parallel, Scope::Everything)
+        layers::linear_layers(&self.config, &*self.scheme()?, parallel, Scope::Everything, None)
     }
 
-    /// The linear layers that LoRA adapts: those of attention and of the dense MLP. An adapter shrinks from a layer's
-    /// `k` and expands to its `n`, slice by slice.
+    /// The [`linear_layers`](Self::linear_layers) as an engine runs them: without a shared expert that it fuses, and
+    /// unquantised where it converts a layer as it loads. A split through a scale block is refused as it refuses it.
+    pub fn served_layers(&self, parallel: Parallel, conventions: Conventions) -> Result<Vec<Linear>, Error> {
+        layers::linear_layers(
+            &self.config,
+            &*self.scheme_on(conventions)?,
+            parallel,
+            Scope::Everything,
+            Some(conventions),
+        )
+    }
+
+    /// The linear layers that LoRA adapts: those of attention, of gated delta networks, of Nemotron-H's Mamba mixers
+    /// and of the dense MLP. An adapter shrinks from a layer's `k` and expands to its `n`, slice by slice.
     pub fn lora_layers(&self, parallel: Parallel) -> Result<Vec<Linear>, Error> {
         use LayerKind::*;
-        let mut layers = layers::linear_layers(&self.config, &*self.scheme()?, parallel, Scope::AttentionAndMlp)?;
-        layers.retain(|layer| matches!(layer.kind, Qkv | QkvA | QB | O | GateUp | Up | Down));
+        let mut layers = layers::linear_layers(&self.config, &*self.scheme()?, parallel, Scope::Trunk, None)?;
+        layers.retain(|layer| match layer.kind {
+            // SGLang cannot size an adapter for Qwen3-Next's, whose slices are interleaved.
+            GdnQkvz | GdnOut => !self.config.is_of(&["qwen3next"]),
+            MambaIn | MambaOut => self.config.is_of(&["nemotronh"]),
+            kind => matches!(kind, Qkv | QkvA | QB | O | GateUp | Up | Down),
+        });
+        // Of a Mamba mixer's input only the gate and the values are adapted.
+        for layer in layers.iter_mut().filter(|layer| layer.kind == MambaIn) {
+            layer.slices.truncate(2);
+            layer.n = layer.slices.iter().sum();
+        }
         Ok(layers)
     }
 
     /// The linear layers that route tokens by modality in a Mixture-of-Transformers: `qkv` and `o`. Any model with
     /// those layers can stand in for one.
     pub fn mot_layers(&self, parallel: Parallel) -> Result<Vec<Linear>, Error> {
-        let mut layers = layers::linear_layers(&self.config, &*self.scheme()?, parallel, Scope::Attention)?;
+        let mut layers = layers::linear_layers(&self.config, &*self.scheme()?, parallel, Scope::Attention, None)?;
         layers.retain(|layer| matches!(layer.kind, LayerKind::Qkv | LayerKind::O));
         Ok(layers)
     }
 
     /// The shapes that the ranks' expert layers take; none for a dense model.
     ///
-    /// There is usually one. There are more when layers differ, or when the experts do not divide evenly and some
+    /// There is usually one. There are more when layers differ in size or format, or when the experts do not divide evenly and some
     /// ranks hold an extra one, in which case the larger shape comes first.
     pub fn moe_layers(&self, parallel: Parallel, conventions: Conventions) -> Result<Vec<MoeLayer>, Error> {
-        layers::moe_layers(&self.config, &*self.scheme()?, parallel, conventions)
+        layers::moe_layers(&self.config, &*self.scheme_on(conventions)?, parallel, conventions)
+    }
+
+    fn scheme_on(&self, conventions: Conventions) -> Result<Arc<Scheme>, Error> {
+        self.online.as_ref().filter(|_| conventions == Conventions::Sglang).map_or(Ok(()), Online::check_on_sglang)?;
+        self.scheme()
     }
 
     fn scheme(&self) -> Result<Arc<Scheme>, Error> {
-        let Some(forced) = &self.forced_scheme else { return Scheme::read(&self.config).map(Arc::new) };
+        let Some(forced) = &self.forced_scheme else {
+            let mut scheme = Scheme::read(&self.config, &self.checkpoint)?;
+            scheme.online = self.online.clone();
+            return Ok(Arc::new(scheme));
+        };
         match forced.main().map(|quantization| quantization.scales) {
             Some(Scales::Group(0) | Scales::Block([0, _] | [_, 0])) => {
                 Err(Error::Usage("a scale block or group must be at least 1 wide".into()))

@@ -38,6 +38,28 @@ impl AxisValue for u32 {
     }
 }
 
+/// An axis of these panics on a value that does not fit 32 bits.
+impl AxisValue for usize {
+    fn to_u32(self) -> u32 {
+        self.try_into().expect("an axis's values fit 32 bits")
+    }
+
+    fn from_u32(number: u32) -> Option<Self> {
+        number.try_into().ok()
+    }
+}
+
+/// What a bare number is when nothing else gives it a type. An axis of these panics on a negative value.
+impl AxisValue for i32 {
+    fn to_u32(self) -> u32 {
+        self.try_into().expect("an axis's values are not negative")
+    }
+
+    fn from_u32(number: u32) -> Option<Self> {
+        number.try_into().ok()
+    }
+}
+
 impl AxisValue for bool {
     fn to_u32(self) -> u32 {
         self.into()

@@ -32,6 +32,13 @@ fn absent<const VALUE: u32>() -> u32 {
 }
 
 impl GemmTile {
+    /// Whether each step along a sum of length `k` stays within one scale block of `scale_k`. A kernel reads one scale
+    /// for a step, so any other tile gives wrong results.
+    #[doc(hidden)]
+    pub fn keeps_to_scales(&self, scale_k: u32, k: u32) -> bool {
+        k <= scale_k || scale_k.is_multiple_of(self.block_k)
+    }
+
     /// A tile from its parameters, in the order of the fields.
     pub const fn new(block_m: u32, block_n: u32, block_k: u32, group_m: u32, warps: u32, stages: u32) -> Self {
         Self { block_m, block_n, block_k, group_m, warps, stages }

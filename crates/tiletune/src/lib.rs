@@ -3,10 +3,11 @@
 //! | To | Use | Feature |
 //! |---|---|---|
 //! | Look a tuned config up | [`Catalog`] and [`Tuned`] | none; `embedded` for this project's own tables |
-//! | Launch a native GPU kernel | `native` | `cuda` |
+//! | Launch a native GPU kernel | `native` | `launch`; `cuda` is that and `tuner` |
 //! | Run the CPU expert layer | `cpu_moe` | `tuner`, the default |
 //! | Tune a kernel of your own | `Custom` | `tuner` |
 //! | Do what the `tiletune` command does | `Job`, with `plan`, `tune`, `check`, `install`, `results` and the rest | `tuner` |
+//! | Start from a server's command | `Job::set_server`, with `advise` and `prove` | `tuner`; `prove` |
 //!
 //! # Looking a config up
 //!
@@ -27,47 +28,13 @@
 //! ```
 
 #[cfg(feature = "tuner")]
-mod check;
-#[cfg(feature = "tuner")]
-mod custom;
-#[cfg(feature = "tuner")]
-mod doctor;
-#[cfg(feature = "tuner")]
-mod error;
+mod commands;
 #[cfg(feature = "tuner")]
 mod families;
-#[cfg(feature = "tuner")]
-mod family;
-#[cfg(feature = "tuner")]
-mod install;
-#[cfg(feature = "tuner")]
-mod job;
-#[cfg(feature = "tuner")]
-mod lookup;
-#[cfg(feature = "tuner")]
-mod machine;
-#[cfg(feature = "tuner")]
-mod merge;
-#[cfg(feature = "tuner")]
+#[cfg(any(feature = "tuner", feature = "launch"))]
 pub mod native;
-#[cfg(feature = "tuner")]
-mod planner;
-#[cfg(feature = "tuner")]
-mod precision;
 #[cfg(feature = "ray")]
 mod ray;
-#[cfg(feature = "tuner")]
-mod replay;
-#[cfg(feature = "tuner")]
-mod report;
-#[cfg(feature = "tuner")]
-mod results;
-#[cfg(feature = "tuner")]
-mod run;
-#[cfg(feature = "tuner")]
-mod store;
-#[cfg(feature = "tuner")]
-mod totals;
 
 #[cfg(feature = "ray")]
 pub use ray::Ray;
@@ -76,29 +43,29 @@ pub use tiletune_gpu_bench::serve;
 pub use tiletune_tunecfg::{
     Catalog, ConfigFile, Dtype, Engine, Entry, Error as FileError, FileName, LoraKernel, Section, Table, Tuned,
 };
+#[cfg(feature = "prove")]
+pub use {commands::prove, tiletune_prove::ProveOptions};
 #[cfg(feature = "tuner")]
 pub use {
-    check::{Checked, Level, Problem, check},
-    custom::Custom,
-    doctor::{Diagnosis, Part, Readiness, doctor},
-    error::Error,
-    family::Family,
-    install::{Action, Change, Confirmed, InstallOptions, Installed, install, uninstall},
-    job::{CpuOptions, Job, LoraOptions, Search, Shard},
-    lookup::{Lookup, lookups},
-    merge::{Merged, merge},
-    planner::{Plan, Skipped, Task, plan},
-    precision::Precision,
-    replay::replay,
-    report::{Event, Measurement, Report, TaskReport, Timeline},
-    results::results,
-    run::{bench, compile, tune},
+    commands::{
+        advise, bench, check, check_for, compile, doctor, install, lookups, plan, replay, results, tune, uninstall,
+    },
+    families::definition,
     tiletune_cpu_moe::{self as cpu_moe, Path as CpuPath, Quant as CpuQuant},
+    tiletune_deploy::{Action, Advice, Change, Checked, Confirmed, InstallOptions, Installed, Lookup, Problem},
+    tiletune_family::Level,
     tiletune_gpu_bench::Worker,
+    tiletune_job::{
+        CpuOptions, Error, Event, Family, Job, LoraOptions, Measurement, Plan, Precision, Race, Report, Search, Shard,
+        Skipped, Task, TaskReport, Timeline, Total, Totals,
+    },
+    tiletune_planner::{Diagnosis, Part, Readiness},
+    tiletune_prove::{Agreement, FileUse, GpuTime, Latency, Load, Proof, Verdict},
+    tiletune_runner::{Custom, Merged, merge, store::passed_over},
     tiletune_shapes::Overrides,
-    tiletune_space::{Estimate, NativePath as GpuPath, Rejection, Space},
+    tiletune_space::{AxisValue, Estimate, NativePath as GpuPath, Rejection, Space},
     tiletune_tune::{Outcome, Replay, ReplayChoice, Timing},
-    totals::{Total, Totals},
+    tiletune_tunecfg::replace_file,
 };
 
 /// The tables in the project's `configs/` folder. Add a save folder of your own with [`Catalog::with_folder`].

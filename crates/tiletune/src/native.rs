@@ -1,12 +1,12 @@
 //! tiletune's own GPU kernels, for a Rust inference engine.
 //!
-//! With the `cuda` feature, each family has a `Prepared` type. Making one compiles and loads every kernel of a shape's
+//! With `launch` or `cuda`, each family has a `Prepared` type. Making one compiles and loads every kernel of a shape's
 //! table into the calling thread's current CUDA context. Launching it then only enqueues work, on the caller's stream
 //! and memory, so it can be captured in a graph. No borrowed handle is ever destroyed, and any driver binding will do:
 //! addresses are `u64`, and a stream is a raw pointer.
 //!
 //! ```no_run
-//! # #[cfg(feature = "cuda")] {
+//! # #[cfg(feature = "launch")] {
 //! use tiletune::native::{Runtime, Stream, w8a8};
 //! use tiletune::{Catalog, Engine};
 //!
@@ -21,34 +21,34 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-#[cfg(feature = "cuda")]
-pub use tiletune_gpu_bench::native::{Quantiser, Runtime, Stream};
-pub use tiletune_gpu_bench::{Dtype, Error};
+#[cfg(feature = "launch")]
+pub use tiletune_launch::native::{Quantiser, Runtime, Stream};
+pub use tiletune_launch::{Dtype, Error};
 
 /// The whole expert layer.
 pub mod fused_moe {
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "launch")]
     pub use tiletune_fused_moe::{Experts, Operands, Prepared, Routing};
     pub use tiletune_fused_moe::{Layer, Scaling, Weights};
 }
 
 /// LoRA's shrink and expand.
 pub mod lora_csgmv {
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "launch")]
     pub use tiletune_lora_csgmv::Prepared;
     pub use tiletune_lora_csgmv::{Lora, LoraKernel, Operands, Segments};
 }
 
 /// The Mixture-of-Transformers product.
 pub mod mot {
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "launch")]
     pub use tiletune_mot::Prepared;
     pub use tiletune_mot::{Mot, Operands, Side, Weights};
 }
 
 /// The block-scaled FP8 product.
 pub mod w8a8 {
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "launch")]
     pub use tiletune_w8a8_block::Prepared;
     pub use tiletune_w8a8_block::{Operands, W8a8};
 }

@@ -1,6 +1,6 @@
 //! Finds the fastest config of a kernel in few trials.
 //!
-//! [`search`] takes a [`Space`](tiletune_space::Space) of configs and an [`Evaluator`] that measures them. It knows no
+//! [`search()`] takes a [`Space`](tiletune_space::Space) of configs and an [`Evaluator`] that measures them. It knows no
 //! kernel, device or file format of an engine. A [`Journal`] makes it resumable, and a [`Landscape`] records a whole
 //! space so that the search can be judged with no device.
 //!

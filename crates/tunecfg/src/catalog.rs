@@ -40,20 +40,27 @@ impl Catalog {
     }
 
     /// Adds every config file of a save folder. Of SGLang's folders for Triton versions, the last by name counts.
+    /// A subfolder that cannot be listed is passed over, and so is anything that is not a regular file.
     pub fn with_folder(mut self, folder: impl AsRef<Path>) -> Result<Self, Error> {
         self.read(folder.as_ref(), 0).map(|()| self)
+    }
+
+    /// As [`with_folder`](Self::with_folder), but adds nothing if there is no such folder, as before a first tuning.
+    pub fn with_optional_folder(self, folder: impl AsRef<Path>) -> Result<Self, Error> {
+        if folder.as_ref().try_exists().is_ok_and(|exists| !exists) { Ok(self) } else { self.with_folder(folder) }
     }
 
     fn read(&mut self, folder: &Path, depth: usize) -> Result<(), Error> {
         let listed =
             folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, _>>());
-        let mut paths = listed.map_err(Error::io("list", folder))?;
+        let mut paths =
+            if depth == 0 { listed.map_err(Error::io("list", folder))? } else { listed.unwrap_or_default() };
         paths.sort();
         for path in paths {
             let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
             if path.is_dir() && depth < DEEPEST {
                 self.read(&path, depth + 1)?;
-            } else if Engine::ALL.iter().any(|&engine| FileName::parse(engine, &name).is_ok()) {
+            } else if path.is_file() && Engine::ALL.iter().any(|&engine| FileName::parse(engine, &name).is_ok()) {
                 self.0.insert(name, ConfigFile::read(&path)?);
             }
         }
@@ -103,7 +110,7 @@ fn shape_of(name: &FileName) -> [u32; 2] {
         &FileName::FusedMoe { experts, width, .. } => [experts, width],
         &FileName::W8a8 { n, k, .. } => [n, k],
         &FileName::Lora { k, rank, .. } => [k, rank],
-        FileName::Mot { .. } => [0, 0],
+        FileName::Mot { .. } | FileName::VllmLora { .. } => [0, 0],
         FileName::Native { tags, .. } => {
             [0, 1].map(|at| tags.get(at).and_then(|(_, size)| size.parse().ok()).unwrap_or(0))
         }
@@ -115,7 +122,7 @@ fn with_shape(mut name: FileName, shape: [u32; 2]) -> FileName {
         FileName::FusedMoe { experts: first, width: second, .. }
         | FileName::W8a8 { n: first, k: second, .. }
         | FileName::Lora { k: first, rank: second, .. } => [*first, *second] = shape,
-        FileName::Mot { .. } => {}
+        FileName::Mot { .. } | FileName::VllmLora { .. } => {}
         FileName::Native { tags, .. } => {
             let sizes = tags.iter_mut().zip(shape).filter(|((_, value), _)| value.parse::<u32>().is_ok());
             sizes.for_each(|((_, value), size)| *value = size.to_string());
@@ -155,6 +162,20 @@ mod tests {
         let tuned = catalog.tuned(&name(1, 128), Engine::Vllm, DEVICE, Entry::new().with("warps", 0)).unwrap();
         let warps = |n, batch_size| tuned.get([n, 512], batch_size).get("warps").unwrap().as_u64().unwrap();
         assert_eq!([warps(64, 2), warps(64, 99), warps(96, 1), warps(32, 1), warps(16, 1)], [1, 10, 2, 0, 0]);
+    }
+
+    #[test]
+    fn an_optional_folder_may_be_missing_but_not_faulty() {
+        let (folder, name) = (tempfile::tempdir().unwrap(), FileName::W8a8 { n: 8, k: 8, block_shape: [128, 128] });
+        let (missing, file) =
+            (folder.path().join("none"), folder.path().join(name.render(Engine::Vllm, DEVICE).unwrap()));
+        assert!(Catalog::new().with_folder(&missing).is_err());
+        assert!(Catalog::new().with_optional_folder(&missing).unwrap().0.is_empty());
+        std::fs::write(&file, r#"{"1": {"warps": 2}}"#).unwrap();
+        assert_eq!(Catalog::new().with_optional_folder(&folder).unwrap().0.len(), 1);
+        assert!(Catalog::new().with_optional_folder(&file).is_err(), "a file is no folder");
+        std::fs::write(&file, "{").unwrap();
+        assert!(Catalog::new().with_optional_folder(&folder).is_err());
     }
 
     #[test]

@@ -1,11 +1,8 @@
 //! The programs that load config files.
 
 use std::fmt;
-use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
-
-use crate::Error;
 
 /// The program whose kernel a config file tunes, and whose loader reads it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -49,17 +46,5 @@ impl Engine {
 impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.as_str())
-    }
-}
-
-/// Letter case is ignored, and `_` may stand for `-`.
-impl FromStr for Engine {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let word = text.replace('_', "-");
-        Self::ALL.iter().copied().find(|engine| engine.as_str().eq_ignore_ascii_case(&word)).ok_or_else(|| {
-            Error::unknown("engine", text, &Self::ALL.iter().map(|engine| engine.as_str()).collect::<Vec<_>>())
-        })
     }
 }

@@ -44,7 +44,7 @@ pub enum Error {
         found: u64,
     },
     /// A word is not one of those accepted.
-    #[error("unknown {what} {given:?}; did you mean {nearest}? The choices are {choices}")]
+    #[error("unknown {what} {given:?}{} The choices are {choices}", hint(given, nearest))]
     #[non_exhaustive]
     Unknown {
         /// What the word should have named.
@@ -104,6 +104,14 @@ impl Error {
     /// Whether the error is only that a file does not exist.
     pub fn is_not_found(&self) -> bool {
         matches!(self, Self::Io { cause, .. } if cause.kind() == io::ErrorKind::NotFound)
+    }
+}
+
+/// Offers the nearest word only if the given one may be a slip for it.
+fn hint(given: &str, nearest: &str) -> String {
+    match 3 * strsim::damerau_levenshtein(&given.to_lowercase(), nearest) <= nearest.len() {
+        true => format!("; did you mean {nearest}?"),
+        false => ".".into(),
     }
 }
 

@@ -1,6 +1,6 @@
 //! What a kernel family must say for its results to be saved.
 
-use crate::{Entry, FileName, Section};
+use crate::{Entry, FileName, Section, Table};
 
 /// The batch sizes, in tokens, that the engines' own tuners cover.
 pub const STANDARD_BATCH_SIZES: [u32; 18] =
@@ -23,4 +23,10 @@ pub trait Layout {
 
     /// What the engine uses at `batch_size` when it finds no file.
     fn default_entry(&self, batch_size: u32) -> Entry;
+
+    /// Tables that the file must hold beside this one, for the layers that were not tuned.
+    #[doc(hidden)]
+    fn fallbacks(&self) -> Vec<(Section, Table)> {
+        Vec::new()
+    }
 }

@@ -32,16 +32,17 @@ mod file;
 pub mod json;
 mod layout;
 mod name;
-mod parse;
 mod table;
 
-pub use atomic::replace_file;
+pub use atomic::{FolderLock, replace_file};
 pub use catalog::{Catalog, Tuned};
 pub use engine::Engine;
 pub use entry::Entry;
 pub use error::Error;
-use file::FORMAT_VERSION;
 pub use file::{ConfigFile, Format, Section};
 pub use layout::{Layout, STANDARD_BATCH_SIZES};
 pub use name::{Dtype, FileName, LoraKernel};
 pub use table::Table;
+
+/// The version of the native format that this release writes, and the newest that it reads.
+const FORMAT_VERSION: u32 = 1;

@@ -1,6 +1,6 @@
 //! The launches that the engines make for an entry.
 
-use tiletune_gpu_bench::{Arg, Call, Check, Dtype, Matrix, Piece, Plan, Source, Target, Tensor};
+use tiletune_launch::{Arg, Call, Check, Dtype, Matrix, Piece, Plan, Source, Target, Tensor};
 use tiletune_tunecfg::Engine;
 
 use crate::{Config, W8a8};

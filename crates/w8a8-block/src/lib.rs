@@ -3,16 +3,21 @@
 //! `C[M, N] = A[M, K] x B[N, K]^T`, both e4m3. A has an fp32 scale for each row and `block_k` columns, and B one for
 //! each `block_n` rows and `block_k` columns. Each K tile's product is scaled before it is added.
 
+#[cfg(feature = "family")]
+mod family;
 mod launch;
 mod native;
 #[cfg(feature = "cuda")]
 mod prepared;
 
 use serde::{Deserialize, Serialize};
-use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::{Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Gemm, GemmTile, Rejection, Space, TileAxes};
 use tiletune_tunecfg::{Engine, Entry, FileName, Layout, STANDARD_BATCH_SIZES};
 
+#[cfg(feature = "family")]
+#[doc(hidden)]
+pub use family::W8a8Family;
 pub use native::{Native, Operands};
 #[cfg(feature = "cuda")]
 pub use prepared::Prepared;
@@ -74,9 +79,13 @@ impl W8a8 {
         Gemm::new(rows, self.n, self.k, 8, 8).block_scaled(true).swapped(config.swap_ab).split_k(config.split_k)
     }
 
+    fn scales_suit(&self, tile: &GemmTile) -> bool {
+        tile.keeps_to_scales(self.block[1], self.k)
+    }
+
     fn admit(&self, config: &Config, rows: u32, target: &Target) -> Result<(), Rejection> {
         let partial_bytes = 4 * u64::from(config.split_k) * u64::from(rows) * u64::from(self.n);
-        let reason = if !self.block[1].is_multiple_of(config.tile.block_k) {
+        let reason = if !self.scales_suit(&config.tile) {
             "the K tile must divide the scale block"
         } else if !config.split_k.is_power_of_two() || config.split_k > self.k.div_ceil(config.tile.block_k) {
             "the split must be a power of two, with a K tile for each part"
@@ -149,6 +158,16 @@ mod tests {
     use tiletune_space::GpuLimits;
 
     use super::*;
+
+    #[test]
+    fn the_native_kernel_refuses_outputs_that_it_cannot_write() {
+        let new =
+            |output| Native::new(W8a8 { output, ..W8a8::new(Engine::Native, 512, 512) }, &GpuLimits::h100(), None);
+        assert!([Dtype::Bf16, Dtype::F16, Dtype::F32].into_iter().all(|output| new(output).is_ok()));
+        for output in [Dtype::Fp8, Dtype::I8, Dtype::U8, Dtype::I32, Dtype::I64, Dtype::U64] {
+            assert_eq!(new(output).unwrap_err().to_string(), "the output is bfloat16, float16 or float32");
+        }
+    }
 
     #[test]
     fn switches_that_are_off_stay_out_of_the_entry() {

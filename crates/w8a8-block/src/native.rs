@@ -1,7 +1,7 @@
 //! The product on tiletune's own kernel, `kernels/w8a8.cu`.
 
-use tiletune_gpu_bench::native::{self, Build, Gemm, Value};
-use tiletune_gpu_bench::{Call, Dtype, Kernel, Plan, Source, Target, Tensor, Work};
+use tiletune_launch::native::{self, Build, Gemm, Value};
+use tiletune_launch::{Call, Dtype, Kernel, Plan, Source, Target, Tensor, Work};
 use tiletune_space::{GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout, STANDARD_BATCH_SIZES};
 

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
-use tiletune::{Family, Measurement, Report, TaskReport, Total, Totals};
+use tiletune::{Measurement, Report, TaskReport, Total, Totals};
 
 use super::chart::{Series, chart};
-use super::{SUMMARY_HEADER, conditions, headline, markdown, summary_row, totals_gain, totals_title, verdict};
+use super::table::{cells, table};
+use super::{SUMMARY_HEADER, conditions, headline, markdown, served, summary_row, totals_gain, totals_title, verdict};
+use super::{is_same_table, noise_warning, title};
 use crate::text::{self, count, key, ratio, time};
 
 type Time = fn(&Measurement) -> Option<f64>;
@@ -27,18 +29,31 @@ pub fn page(report: &Report) -> String {
             }
             body {
                 h1 { "tiletune report" }
+                @for proof in &report.proofs { (served::proof(proof)) }
+                @if report.proofs.is_empty() && !report.races.is_empty() {
+                    p.aside { "No server has been measured with these files; `tiletune prove` does that." }
+                }
+                @if !report.proofs.is_empty() { h2 { "The kernels" } }
                 p.headline { (headline(report)) }
+                @if let Some(warning) = noise_warning(report) { p { strong { (warning) } } }
+                @for race in &report.races { p { (text::server::race(race)) "." } }
                 (facts(conditions(report)))
-                (summary(report))
-                p.aside {
-                    "A gain is the other config's time over the tuned one's, by geometric mean over batch sizes. These are "
-                    "the times of kernels; a server gains in proportion to the time that it spends in them."
+                @if !report.tasks.is_empty() {
+                    (summary(report))
+                    p.aside {
+                        "A gain is the other config's time over the tuned one's, by geometric mean over batch sizes. These "
+                        "are the times of kernels; a server gains in proportion to the time that it spends in them."
+                    }
                 }
                 @for note in &report.plan.notes { p.aside { (note) } }
                 @if !totals.is_empty() { h2 { "The whole model, on one rank" } }
                 @for totals in totals.iter().rev() { (whole_model(totals)) }
-                h2 { "Each shape" }
-                @for (index, task) in report.tasks.iter().enumerate() { section id={ "shape-" (index) } { (shape(task)) } }
+                @if !report.tasks.is_empty() { h2 { "Each shape" } }
+                @for (index, task) in report.tasks.iter().enumerate() {
+                    @if section_of(report, task) == index {
+                        section id={ "shape-" (index) } { h3 { (title(report, task)) } (shape(task)) }
+                    }
+                }
                 h2 { "For a pull request" }
                 pre { (markdown(report)) }
             }
@@ -51,28 +66,18 @@ fn facts<'a>(facts: impl IntoIterator<Item = (&'a str, String)>) -> Markup {
     html! { dl { @for (title, value) in facts { dt { (title) } dd { (value) } } } }
 }
 
-fn table(class: &str, header: &[&str], rows: impl Iterator<Item = Vec<Markup>>) -> Markup {
-    html! {
-        div.scrolls {
-            table class=(class) {
-                thead { tr { @for name in header { th { (name) } } } }
-                tbody { @for row in rows { tr { @for cell in row { td { (cell) } } } } }
-            }
-        }
-    }
-}
-
-fn cells<const N: usize>(texts: [String; N]) -> Vec<Markup> {
-    texts.iter().map(|text| html! { (text) }).collect()
+/// Models that share a table share its section.
+fn section_of(report: &Report, task: &TaskReport) -> usize {
+    report.tasks.iter().take_while(|other| !is_same_table(other, task)).count()
 }
 
 fn summary(report: &Report) -> Markup {
-    let row = |(index, task): (usize, &TaskReport)| {
-        let mut row = cells(summary_row(task));
-        row[1] = html! { a href={ "#shape-" (index) } { (row[1]) } };
+    let row = |task: &TaskReport| {
+        let mut row = cells(summary_row(report, task));
+        row[1] = html! { a href={ "#shape-" (section_of(report, task)) } { (row[1]) } };
         row
     };
-    table("summary", &SUMMARY_HEADER, report.tasks.iter().enumerate().map(row))
+    table("summary", &SUMMARY_HEADER, report.tasks.iter().map(row))
 }
 
 fn whole_model(totals: &Totals) -> Markup {
@@ -113,7 +118,10 @@ fn shape(report: &TaskReport) -> Markup {
         let floor = (!relative).then(|| series("floor", |each| each.floor_us, |_| None, false));
         let rivals = RIVALS.map(|(name, us)| series(name, us, |_| None, relative));
         let tuned = series("tuned", |each| Some(each.time_us), |each| Some(each.spread_us), relative);
-        floor.into_iter().chain(rivals).chain([tuned]).collect()
+        // The race had the quantiser on both sides, so its ratio is what carries over to this chart.
+        let to_beat =
+            series("to-beat", |each| Some(each.time_us * each.rival_us? / each.raced_us?), |_| None, relative);
+        floor.into_iter().chain(rivals).chain([to_beat, tuned]).collect()
     };
     let known =
         conditions.iter().filter(|(name, fact)| !fact.is_empty() && !["family", "engine"].contains(&name.as_str()));
@@ -121,19 +129,21 @@ fn shape(report: &TaskReport) -> Markup {
         .into_iter()
         .chain(known.map(|(name, fact)| (&**name, fact.clone())));
     html! {
-        h3 { (text::heading(task)) }
         p {
             @for (name, us) in RIVALS {
                 @if let Some(gain) = report.gain_over(us) { strong { (ratio(Some(gain))) } " the " (name) " config's speed; " }
             }
             "tuning " (verdict(report)) "."
+            @if let Some((kernel, gain)) = text::run::over_rival(report) {
+                " The time to beat is that of " (kernel) ", and the tuned kernel has " strong { (ratio(Some(gain))) } " its speed."
+            }
         }
         div.charts { (chart([key, "time, µs"], lines(false))) (chart([key, "speed over the default's"], lines(true))) }
         p.aside {
             "Bars on the tuned line show the spread of its samples. "
             @if measurements.iter().any(|each| each.floor_us.is_some()) {
                 "The floor is the least time that the GPU's peak memory and arithmetic rates allow."
-            } @else if task.family == Family::CpuMoe {
+            } @else if tiletune::definition(task.family).on_processor() {
                 "There is no floor, as a processor does not state its peak rates."
             }
         }
@@ -144,12 +154,27 @@ fn shape(report: &TaskReport) -> Markup {
 }
 
 fn times(key: &str, measurements: &[Measurement]) -> Markup {
-    let header = [key, "default µs", "shipped µs", "tuned µs", "spread", "floor µs", "error", "config"];
+    let header =
+        [key, "default µs", "shipped µs", "tuned µs", "spread", "to beat / raced µs", "floor µs", "error", "config"];
     let row = |each: &Measurement| {
         let [default, shipped, tuned, floor] =
             [each.default_us, each.shipped_us, Some(each.time_us), each.floor_us].map(|us| us.map_or("-".into(), time));
         let (spread, error) = (format!("{:.1}%", 100.0 * each.spread_us / each.time_us), format!("{:.4}", each.error));
-        cells([each.batch_size.to_string(), default, shipped, tuned, spread, floor, error, text::config(&each.config)])
+        let raced = each
+            .rival_us
+            .zip(each.raced_us)
+            .map_or("-".into(), |(rival, own)| format!("{} / {}", time(rival), time(own)));
+        cells([
+            each.batch_size.to_string(),
+            default,
+            shipped,
+            tuned,
+            spread,
+            raced,
+            floor,
+            error,
+            text::config(&each.config),
+        ])
     };
     table("times", &header, measurements.iter().map(row))
 }

@@ -3,6 +3,7 @@
 pub mod doctor;
 pub mod files;
 pub mod run;
+pub mod server;
 
 use anstyle::{AnsiColor, Style};
 use tiletune::{Engine, Entry, Family, Task};
@@ -71,7 +72,7 @@ pub fn is_level(gain: f64) -> bool {
 
 /// What the keys of a family's tables count.
 pub fn key(family: Family, engine: Engine) -> &'static str {
-    if family == Family::LoraCsgmv && engine != Engine::Native { "chunk" } else { "tokens" }
+    if tiletune::definition(family).counts_chunks(engine) { "chunk" } else { "tokens" }
 }
 
 pub fn heading(task: &Task) -> String {

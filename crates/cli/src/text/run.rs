@@ -12,9 +12,20 @@ pub fn remarks(plan: &Plan) -> String {
 
 pub fn plan(plan: &Plan) -> String {
     let task = |task: &tiletune::Task| {
-        format!("{}\n  file: {}\n  batch sizes: {}\n", heading(task), task.file.display(), list(&task.batch_sizes, " "))
+        let reads = if task.read_by_default == Some(true) { "reads the file" } else { "reads no file" };
+        let kernel = task.default_kernel.iter().map(|kernel| format!("  default kernel: {kernel}, which {reads}\n"));
+        let ships = task.ships.map(|ships| format!("  shipped file: {}\n", if ships { "yes" } else { "none" }));
+        let (file, sizes, more) =
+            (task.file.display(), list(&task.batch_sizes, " "), kernel.chain(ships).collect::<String>());
+        format!("{}\n  file: {file}\n  batch sizes: {sizes}\n{more}", heading(task))
     };
     plan.tasks.iter().map(task).collect()
+}
+
+/// The server's own kernel, if it was raced, and its time over the tuned one's by geometric mean.
+pub fn over_rival(report: &TaskReport) -> Option<(&str, f64)> {
+    let gain = report.gain_over(|each| Some(each.time_us * each.rival_us? / each.raced_us?))?;
+    Some((report.task.default_kernel.as_deref().unwrap_or("the default kernel"), gain))
 }
 
 /// A task's result in one line.
@@ -32,6 +43,8 @@ pub fn outcome(report: &TaskReport) -> String {
     }
     parts.extend(report.gain_over(|each| each.previous_us).map(|gain| format!("{gain:.2}x the previous file's")));
     parts.extend(report.gain_over(|each| each.against_us).map(|gain| format!("{gain:.3}x the rival's")));
+    parts
+        .extend(over_rival(report).map(|(kernel, gain)| format!("{gain:.2}x that of {kernel}, which the server runs")));
     parts.extend((report.configs > 0).then(|| count(report.configs, "config")));
     parts.extend((!report.failures.is_empty()).then(|| "FAILED".to_owned()));
     parts.join(", ")
@@ -65,10 +78,12 @@ fn times(TaskReport { task, measurements, .. }: &TaskReport) -> String {
         (if measurements.iter().any(|each| each.tuned) { "tuned us" } else { "us" }, |each| us(Some(each.time_us))),
         ("spread", |each| Some(format!("{:.1}%", 100.0 * each.spread_us / each.time_us))),
         ("gain", |each| Some(format!("{:.2}x", each.default_us? / each.time_us))),
+        ("to beat us", |each| us(each.rival_us)),
+        ("raced us", |each| us(each.raced_us)),
         ("error", |each| Some(format!("{:.4}", each.error))),
         ("GB/s", |each| Some(format!("{:.1}", each.gb_per_s))),
     ];
-    if task.family == Family::CpuMoe {
+    if tiletune::definition(task.family).on_processor() {
         columns.push(("GOP/s", |each| Some(format!("{:.0}", each.gop_per_s))));
         columns.push(("tokens/s", |each| Some(format!("{:.0}", 1e6 * f64::from(each.batch_size) / each.time_us))));
     } else {
@@ -103,8 +118,8 @@ fn summary(reports: &[TaskReport]) -> String {
     format!("{}\n{rows}", paint(HEADING, "summary"))
 }
 
-/// The gain of each LoRA layer at each key.
-fn lora_gains(reports: &[&TaskReport]) -> String {
+/// The gain of each layer of one family at each key.
+fn layer_gains(family: Family, reports: &[&TaskReport]) -> String {
     let rows = reports.iter().flat_map(|report| {
         report.measurements.iter().map(|each| {
             let gain = ratio(each.default_us.map(|default| default / each.time_us));
@@ -112,18 +127,20 @@ fn lora_gains(reports: &[&TaskReport]) -> String {
         })
     });
     format!(
-        "lora-csgmv: gain over the default\n{}",
-        table(&[key(Family::LoraCsgmv, reports[0].task.engine), "gain", "layer", "kernel"], rows.collect(), 2)
+        "{family}: gain over the default\n{}",
+        table(&[key(family, reports[0].task.engine), "gain", "layer", "kernel"], rows.collect(), 2)
     )
 }
 
 pub fn report(report: &Report, job: &Job) -> String {
     let mut parts: Vec<String> = report.tasks.iter().map(|each| task(each, job)).collect();
     parts.extend(report.totals().iter().map(whole_model));
-    let lora =
-        report.tasks.iter().filter(|each| each.task.family == Family::LoraCsgmv && !each.measurements.is_empty());
-    parts.extend(Some(lora.collect::<Vec<_>>()).filter(|lora| !lora.is_empty()).map(|lora| lora_gains(&lora)));
+    for &family in Family::ALL.iter().filter(|&&family| tiletune::definition(family).lists_gains_by_layer()) {
+        let own = report.tasks.iter().filter(|each| each.task.family == family && !each.measurements.is_empty());
+        parts.extend(Some(own.collect::<Vec<_>>()).filter(|own| !own.is_empty()).map(|own| layer_gains(family, &own)));
+    }
     parts.extend((report.tasks.len() > 1).then(|| summary(&report.tasks)));
+    parts.extend(report.races.iter().map(|race| super::server::race(race) + "\n"));
     parts.join("\n")
 }
 

@@ -69,6 +69,9 @@ fn zero_negative_and_overflowing_sizes() {
             ("tune fused-moe --model Mixtral-8x7B --hidden-size 16777216 --batch-size 1", "2^30 weights"),
             ("tune w8a8-block --shape 16777216x128 --block-n 1 --batch-size 1048576", "too many for one launch"),
             ("tune cpu-moe --threads 0", "threads"),
+            ("bench CPU --warm_up_iter 4000000000", "--warm_up_iter has 4000000000"),
+            ("plan cpu-moe --test_iter 1048577", "--test_iter has 1048577"),
+            ("tune cpu-moe --layer_num 1048577", "--layer_num has 1048577"),
             ("bench CPU --m_block 0", "m_block"),
         ],
     );

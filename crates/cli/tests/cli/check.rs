@@ -63,6 +63,9 @@ fn an_entry_is_held_to_its_launcher_and_its_device() {
     let cases = [
         ("vllm", MOE.to_owned(), deep.clone(), ""),
         ("vllm", "E=8,N=7168,device_name=NVIDIA_L40S".into(), deep.clone(), "shared memory"),
+        ("vllm", "E=8,N=7168,device_name=NVIDIA_GeForce_RTX_5070_Ti".into(), deep.clone(), "shared memory"),
+        ("vllm", "E=8,N=7168,device_name=Tesla_T4".into(), deep.clone(), "shared memory"),
+        ("vllm", "E=8,N=7168,device_name=Tesla_T4".into(), json!({"BLOCK_SIZE_N": 64, "num_stages": 8}), ""),
         ("vllm", "E=8,N=7168,device_name=NVIDIA_Z9000".into(), deep.clone(), ""),
         (
             "vllm-omni",
@@ -164,4 +167,26 @@ fn the_errors_in_the_wheels_are_those_that_the_docs_list() {
     assert_eq!(errors(VLLM), (613, json!({"file name": 9})));
     assert_eq!(errors(SGLANG), (689, json!({"is empty": 2, "wrong results": 1})));
     assert_eq!(errors(OMNI), (0, json!({})));
+}
+
+#[test]
+fn a_k_tile_must_compile_and_stay_in_one_scale_block() {
+    assert!(found("vllm", MOE, json!({"BLOCK_SIZE_K": 8}), "error").contains("at least 16"));
+    assert_eq!(found("vllm", MOE, json!({"BLOCK_SIZE_K": 16}), "error"), "");
+    let dense = W8A8_FILE.replace(".json", "").replace("128", "96");
+    assert!(found("vllm", &dense, json!({}), "error").contains("across scale blocks of 96"));
+    assert_eq!(found("vllm", &dense, json!({"BLOCK_SIZE_K": 32}), "error"), "");
+}
+
+#[test]
+fn a_finished_install_is_not_passed_over() {
+    let rig = Rig::new();
+    rig.write(&format!("{DENSE}/README"), "");
+    rig.json("tune w8a8-block --shape 512x1024 --batch-size 16 --budget 2");
+    let passed_over = || rig.json("check tuned --engine vllm --shape 512x1024")["lookups"][0]["passed_over"].clone();
+    assert!(passed_over().is_string());
+    rig.json("install --yes");
+    assert!(passed_over().is_null());
+    rig.json("tune w8a8-block --shape 512x1024 --batch-size 17 --budget 2");
+    assert!(passed_over().is_string());
 }

@@ -98,3 +98,37 @@ fn a_reader_that_has_gone_is_no_failure() {
     let status = rig.command(&format!("tune {W8A8}")).stdout(writer.try_clone().unwrap()).stderr(writer).status();
     assert!(status.unwrap().success() && rig.path("tuned").join(W8A8_FILE).is_file());
 }
+
+#[test]
+fn every_landscape_is_kept_and_can_be_replayed() {
+    let rig = Rig::new();
+    for threads in [1, 2] {
+        let layer = CPU.replace("--threads 1", &format!("--threads {threads}"));
+        rig.json(&format!("tune {layer} --qlen 1 --record recorded --time-limit 0.01"));
+    }
+    // The native GPU kernels have columns of their own.
+    let tile = "block_m,block_n,swap,blocks_per_sm,status,quick_128\n128,128,0,1,ok,9\n";
+    for name in
+        ["w8a8-block_N512_K512", "mot_K512_N512", "fused-moe_E8_N512_hidden512_topk2_down", "lora-shrink_K512_R128_S1"]
+    {
+        rig.write(&format!("recorded/{name}.csv"), format!("{tile}64,128,0,1,ok,8\n"));
+    }
+    rig.write("recorded/lora-expand_K2048_R16_S3.csv", "warps_per_sm,status,quick_128\n8,ok,9\n16,ok,8\n");
+    let landscapes = rig.files("recorded", "csv");
+    assert_eq!(landscapes.len(), 7, "{:?}", landscapes.keys());
+    for name in landscapes.keys() {
+        assert_eq!(rig.json(&format!("replay recorded/{name}"))["choices"].as_object().unwrap().len(), 1);
+    }
+}
+
+/// A save rewrites the file and reads the journal's notes, so one for each batch size would take quadratic time.
+#[test]
+fn many_batch_sizes_take_few_saves() {
+    let (rig, sizes) = (Rig::new(), (1..=64).map(|size| size.to_string()).collect::<Vec<_>>().join(","));
+    let tune = format!("tune {CPU} --budget 1 --qlen {sizes}");
+    let first = rig.json(&tune);
+    let journals = rig.files("tuned", "jsonl");
+    assert!(journals.values().all(|journal| journal.matches(r#"{"journal":1,"note""#).count() < 32));
+    assert_eq!(rig.json("report")["results"].as_array().unwrap().len(), 64);
+    assert_eq!((&rig.json(&tune)["results"], rig.files("tuned", "jsonl")), (&first["results"], journals));
+}

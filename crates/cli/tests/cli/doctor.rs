@@ -46,7 +46,7 @@ fn an_engines_kernels_are_sought_in_its_source() {
         let mut doctor = rig.command("doctor --json --engine-path");
         Ran::of(doctor.arg(folder).arg("--python").arg(variable("TILETUNE_TEST_PYTHON"))).succeeded().json()
     };
-    for (release, engine, families) in [(VLLM, "vllm", 2), (SGLANG, "sglang", 3), (OMNI, "vllm-omni", 1)] {
+    for (release, engine, families) in [(VLLM, "vllm", 3), (SGLANG, "sglang", 3), (OMNI, "vllm-omni", 1)] {
         let diagnosis = doctor(package(release));
         let ready =
             items(&diagnosis["families"]).iter().filter(|each| each["engine"] == engine && each["lacks"] == json!([]));

@@ -33,7 +33,11 @@ fn judge(rig: &Rig, release: &str, cases: &[Case]) {
     let (mut questions, mut expected) = (Vec::new(), Vec::new());
     for Case { folder, file, family, device, shape } in cases {
         let size = |name| shape[name].as_u64().unwrap() as u32;
-        let section = (family == "mot").then(|| Section::new(size("K"), size("N")));
+        let section = match family.as_str() {
+            "mot" => Some(Section::new(size("K"), size("N"))),
+            "vllm-lora" => Some(Section::of_lora(size("max_loras") + 1, size("S"), size("K"), size("N"))),
+            _ => None,
+        };
         let config = ConfigFile::read(folder.join(file)).unwrap();
         let table = config.table(section.as_ref()).unwrap();
         // A nearest-key rule can change its answer only at a key or about the midpoint of two.
@@ -116,6 +120,14 @@ fn moe_and_w8a8() -> Vec<String> {
 #[ignore = "needs the engines' wheels and Python"]
 fn vllm_takes_our_entries() {
     tuned_files_load(VLLM, &moe_and_w8a8());
+}
+
+#[test]
+#[ignore = "needs the engines' wheels and Python"]
+fn vllm_takes_our_lora_entries() {
+    let jobs = ["Qwen3-0.6B --rank 64", "Qwen3-0.6B -tp 2 --max-loras 4", "Mixtral-8x7B --rank 8"];
+    let jobs = jobs.map(|flags| format!("vllm-lora --batch-size 1,100 --model {flags}"));
+    ["vllm-0.26.0", VLLM].into_iter().for_each(|release| tuned_files_load(release, &jobs));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::mock::sha256;
-use crate::rig::{CPU, DENSE, Ran, Rig, W8A8, W8A8_FILE, column, walk};
+use crate::rig::{CPU, DENSE, Ran, Rig, W8A8, W8A8_FILE, column, walk, workspace};
 
 const SGLANG_MOE: &str = "sglang/srt/layers/moe/moe_runner/triton_utils/configs";
 const MOE: &str = "fused-moe --model Mixtral-8x7B --batch-size 4 --budget 3";
@@ -42,10 +42,8 @@ fn a_package_changes_only_when_told_to_and_can_be_restored() {
     assert_eq!(contents(&rig, "vllm"), before);
 
     let installed = rig.json("install --yes");
-    assert_eq!(
-        (actions(&installed), &installed["flags"]),
-        (json!(["add", "update"]), &json!(["--linear-backend triton"]))
-    );
+    assert_eq!((actions(&installed), &installed["flags"]), (json!(["add", "update"]), &json!([])));
+    assert!(installed["notes"][0].as_str().unwrap().contains("the w8a8-block files will go unread"));
     assert_eq!(column(&installed["files"], "tuned"), json!([true, true]));
     assert_eq!(fs::read_to_string(installed["changes"][1]["backup"].as_str().unwrap()).unwrap(), table(16));
     assert_eq!(rig.read(&shipped), rig.read(&format!("tuned/{W8A8_FILE}")));
@@ -58,6 +56,24 @@ fn a_package_changes_only_when_told_to_and_can_be_restored() {
     assert_eq!(column(&rig.json("install --undo --dry-run")["changes"], "made"), json!([false, false]));
     assert_eq!(actions(&rig.json("install --undo")), json!(["remove", "restore"]));
     assert_eq!(contents(&rig, "vllm"), before);
+}
+
+/// The first release wrote the sample: it added one file to a package, and updated another. Never change it.
+#[test]
+fn what_the_first_release_installed_can_be_added_to_and_taken_back() {
+    let sample = workspace().join("crates/cli/tests/cli/samples/installed-v1");
+    for installs_again in [false, true] {
+        let rig = Rig::new();
+        for path in walk(&sample) {
+            rig.write(&format!("{DENSE}/{}", path.strip_prefix(&sample).unwrap().display()), fs::read(&path).unwrap());
+        }
+        if installs_again {
+            rig.json(&format!("tune {W8A8} --seed 1"));
+            assert_eq!(actions(&rig.json("install --yes")), json!(["update"]));
+        }
+        assert_eq!(actions(&rig.json("install --undo --engine vllm")), json!(["remove", "restore"]));
+        assert_eq!(contents(&rig, DENSE), [(rig.path(format!("{DENSE}/{W8A8_FILE}")), table(16).into_bytes())]);
+    }
 }
 
 #[test]
@@ -82,9 +98,7 @@ fn a_variable_is_printed_for_a_shell_or_else_followed() {
     let export = out.lines().find(|line| line.contains("export")).unwrap();
     let script = format!("{export}; printf %s \"$VLLM_TUNED_CONFIG_FOLDER\"");
     let folder = Ran::of(rig.program("/bin/sh").args(["-c", &script])).succeeded().out;
-    assert!(
-        folder.ends_with(odd) && rig.path(&folder).join(MOE_FILE).is_file() && out.contains("--moe-backend triton")
-    );
+    assert!(folder.ends_with(odd) && rig.path(&folder).join(MOE_FILE).is_file() && !out.contains("--moe-backend"));
 
     Ran::of(rig.command("install").env("VLLM_TUNED_CONFIG_FOLDER", "set")).succeeded();
     rig.json("install");
@@ -164,7 +178,7 @@ fn what_cannot_be_installed_is_refused_with_the_cause() {
     rig.run("install").refused(2, "files for vllm and native; choose with --engine");
     rig.run("install --engine sglang").refused(1, "no config files that sglang reads");
     assert_eq!(column(&rig.json("install --engine native")["files"], "tuned"), json!([true]));
-    assert!(rig.run("install --engine vllm --device-name L4").succeeded().err.contains("will not look for"));
+    rig.run("install --engine vllm --device-name NVIDIA_L4").refused(1, "will not look for");
 
     let record = |version: u32, file: &str| json!({"format_version": version, "files": {file: {"replaced": false, "mirror": false, "digests": []}}});
     for (record, words) in [(record(2, "a"), "version 2"), (record(1, "../a"), "not inside")] {

@@ -28,6 +28,7 @@ SOURCES = {
     "vllm fused-moe": ("fused_moe.py", "get_moe_configs"),
     "vllm dtype": ("config.py", "_get_config_dtype_str"),
     "vllm w8a8-block": ("fp8_utils.py", "get_w8a8_block_fp8_configs"),
+    "vllm vllm-lora": ("utils.py", "get_lora_op_configs"),
     "vllm device": ("platform_utils.py", "get_device_name_as_file_name"),
     "sglang fused-moe": ("fused_moe_triton_config.py", "get_moe_configs"),
     "sglang w8a8-block": ("fp8_kernel.py", "get_w8a8_block_fp8_configs"),
@@ -97,6 +98,8 @@ class Engine:
             "torch": torch,
             "triton": MagicMock(__version__=question["triton"]),
             "envs": envs,
+            "current_platform": imported.current_platform,
+            "Path": Path,
             "get_device_name": lambda: device,
             "get_exec": lambda: runtime,
             "get_global_server_args": lambda: runtime,
@@ -148,6 +151,13 @@ def lora_csgmv(engine: Engine, shape: Json) -> Lookup:
     return lambda chunk: found and module[f"get_lora_{shape['kernel']}_config"](*sizes, chunk)
 
 
+def vllm_lora(engine: Engine, shape: Json) -> Lookup:
+    kernel, configs = shape["kernel"], engine.module("vllm-lora")["get_lora_op_configs"]
+    hidden, rank = (shape["K"], shape["N"]) if kernel == "shrink" else (shape["N"], shape["K"])
+    adds = None if kernel == "shrink" else True
+    return lambda m: configs(kernel, shape["max_loras"] + 1, m, hidden, rank, shape["S"], adds)
+
+
 def mot(engine: Engine, shape: Json) -> Lookup:
     best = engine.module("mot")["get_best_mot_config"]
 
@@ -160,7 +170,7 @@ def mot(engine: Engine, shape: Json) -> Lookup:
 
 def answer(package: Path, question: Json) -> list[Any]:
     family = {"fused-moe": fused_moe, "w8a8-block": w8a8_block, "lora-csgmv": lora_csgmv, "mot": mot}
-    lookup = family[question["family"]](Engine(package, question), question["shape"])
+    lookup = (family | {"vllm-lora": vllm_lora})[question["family"]](Engine(package, question), question["shape"])
     return [lookup(m) for m in question["batch_sizes"]]
 
 

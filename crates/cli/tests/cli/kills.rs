@@ -128,7 +128,7 @@ fn a_kill_during_a_hang_leaves_no_child() {
 }
 
 /// With a limit on the size of files, a write fails part of the way through, as on a full disk.
-fn with_room_for(rig: &Rig, blocks: u32, arguments: &str) -> Ran {
+pub fn with_room_for(rig: &Rig, blocks: u32, arguments: &str) -> Ran {
     let script = format!(r#"trap "" XFSZ; ulimit -f {blocks}; exec "$0" "$@""#);
     Ran::of(rig.program("/bin/sh").args(["-c", &script, TILETUNE]).args(arguments.split_whitespace()))
 }

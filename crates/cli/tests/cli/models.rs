@@ -49,22 +49,30 @@ fn for_each_model(check: impl Fn(&Rig, &str, &Value) -> usize) -> usize {
 fn moe_files() {
     let on = |engine: &'static str, folder: &'static str| {
         for_each_model(|rig, name, model| {
-            plan_each(rig, name, &format!("fused-moe --engine {engine}"), &model["moe"][engine], |key, tasks, case| {
-                let file = format!("{folder}{}", key["file"].as_str().unwrap().replace("{device}", "Some_GPU"));
-                let other =
-                    key.get("E_other_ranks").map(|e| file.replace(&format!("E={},", key["E"]), &format!("E={e},")));
-                let (down, up): (BTreeSet<_>, _) =
-                    files(tasks).into_iter().partition(|file| file.ends_with("_down.json"));
-                assert_eq!(up, other.into_iter().chain([file]).collect(), "{case}");
-                let paired = up.iter().map(|file| file.replace(".json", "_down.json")).collect();
-                assert!(if engine == "sglang" { down == paired } else { down.is_subset(&paired) }, "{case}");
+            // The rows of a model with FP4 experts are those of a 16-bit copy.
+            let copy = if model["quant"] == "mxfp4" { "--dtype bf16" } else { "" };
+            plan_each(
+                rig,
+                name,
+                &format!("fused-moe --engine {engine} {copy}"),
+                &model["moe"][engine],
+                |key, tasks, case| {
+                    let file = format!("{folder}{}", key["file"].as_str().unwrap().replace("{device}", "Some_GPU"));
+                    let other =
+                        key.get("E_other_ranks").map(|e| file.replace(&format!("E={},", key["E"]), &format!("E={e},")));
+                    let (down, up): (BTreeSet<_>, _) =
+                        files(tasks).into_iter().partition(|file| file.ends_with("_down.json"));
+                    assert_eq!(up, other.into_iter().chain([file]).collect(), "{case}");
+                    let paired = up.iter().map(|file| file.replace(".json", "_down.json")).collect();
+                    assert!(if engine == "sglang" { down == paired } else { down.is_subset(&paired) }, "{case}");
 
-                let shape = &tasks[0]["shape"];
-                for size in ["E", "N", "top_k", "dtype", "block_shape"] {
-                    assert_eq!(shape[size], key[size], "{case}: {size}");
-                }
-                assert_eq!([&shape["hidden"], &shape["gated"]], [&model["moe"]["hidden"], &model["moe"]["gated"]]);
-            })
+                    let shape = &tasks[0]["shape"];
+                    for size in ["E", "N", "top_k", "dtype", "block_shape"] {
+                        assert_eq!(shape[size], key[size], "{case}: {size}");
+                    }
+                    assert_eq!([&shape["hidden"], &shape["gated"]], [&model["moe"]["hidden"], &model["moe"]["gated"]]);
+                },
+            )
         })
     };
     assert!(on("vllm", "") + on("sglang", "configs/triton_3_9_0/") >= 175);
@@ -75,7 +83,9 @@ fn moe_files() {
 fn w8a8_shapes() {
     let on = |engine: &'static str, block: &'static str| {
         for_each_model(|rig, name, model| {
-            plan_each(rig, name, &format!("w8a8-block --engine {engine}"), &model["linear"], |layers, tasks, case| {
+            // The rows have the shared expert's layers, which SGLang does not run once it has fused them.
+            let flags = format!("w8a8-block --engine {engine} --disable-shared-experts-fusion");
+            plan_each(rig, name, &flags, &model["linear"], |layers, tasks, case| {
                 let file = |(_, shape): (_, &Value)| {
                     format!(
                         "N={},K={},device_name=Some_GPU,dtype=fp8_w8a8,block_shape={block}.json",

@@ -162,3 +162,30 @@ fn a_browser_shows_the_charts_and_runs_nothing() {
     browse("--screenshot=page.png");
     assert!(fs::metadata(rig.path("page.png")).unwrap().len() > 50_000, "the page is blank");
 }
+
+#[test]
+fn no_title_is_repeated() {
+    let rig = Rig::new();
+    for flags in ["", "--ep-size 2", "--block-k 64"] {
+        rig.json(&format!("tune w8a8-block --model DeepSeek-V3 -tp 8 --batch-size 4 --budget 1 --shard 0/4 {flags}"));
+    }
+    let (rows, page) = (items(&rig.json("report")["tasks"]).len(), page(&rig));
+    let titles: Vec<_> = page.split("<h3>").skip(1).map(|rest| rest.split_once("</h3>").unwrap().0).collect();
+    assert_eq!(3 * titles.len(), 2 * rows, "{titles:?}");
+    assert!((0..titles.len()).all(|at| !titles[..at].contains(&titles[at])), "{titles:?}");
+    assert!(titles.iter().any(|title| title.contains("(block_shape [128,64]")), "{titles:?}");
+}
+
+#[test]
+fn it_says_when_the_machine_was_too_noisy_to_tell() {
+    let (rig, name) = (Rig::new(), format!("tuned/journal/{W8A8_FILE}l"));
+    rig.json("tune w8a8-block --shape 512x1024 --batch-size 16 --budget 1");
+    assert!(!rig.run("report").succeeded().out.contains("noisy"));
+    let journal = fs::read_to_string(rig.path(&name)).unwrap();
+    let mut note: serde_json::Value = serde_json::from_str(journal.lines().last().unwrap()).unwrap();
+    let measurement = &mut note["note"]["note"]["measurements"][0];
+    measurement["spread_us"] = json!(0.2 * measurement["time_us"].as_f64().unwrap());
+    rig.write(&name, format!("{journal}{note}\n"));
+    let markdown = rig.run("report").succeeded().out;
+    assert!(markdown.starts_with("The machine was too noisy") && page(&rig).contains("by up to 20%"), "{markdown}");
+}

@@ -71,6 +71,9 @@ impl Rig {
     pub fn program(&self, program: &str) -> Command {
         fs::create_dir_all(self.path("bin")).unwrap();
         std::os::unix::fs::symlink(mock::CHILD, self.path("bin/python3")).ok();
+        for engine in ["bin/vllm", "bin/sglang"] {
+            std::os::unix::fs::symlink(mock::SERVER, self.path(engine)).ok();
+        }
         let mut command = Command::new(program);
         command.current_dir(self.0.path()).env_clear().stdin(Stdio::null());
         command.env("PATH", self.path("bin")).env("HOME", self.0.path()).env("XDG_CACHE_HOME", self.path("cache"));
@@ -91,7 +94,7 @@ impl Rig {
 
     /// The `--json` output of a command that must succeed.
     pub fn json(&self, arguments: &str) -> Value {
-        self.run(&format!("{arguments} --json")).succeeded().json()
+        self.run(&format!("--json {arguments}")).succeeded().json()
     }
 
     /// What the mocks have done since the last call.

@@ -103,3 +103,19 @@ fn a_copy_that_was_tuned_again_replaces_its_original_and_is_not_undone_by_it() {
         assert_eq!(rig.read(&format!("{folder}/{W8A8_FILE}")), rig.read(&format!("new/{W8A8_FILE}")));
     }
 }
+
+#[test]
+fn a_file_with_no_journal_beats_all_but_measured_entries() {
+    let rig = Rig::new();
+    let measured = rig.json(&format!("tune {W8A8} --save-dir own"))["results"][0].clone();
+    let key = measured["batch_size"].to_string();
+    for (folder, mark) in [("old", 1), ("new", 2)] {
+        let entry = json!({"BLOCK_SIZE_M": mark});
+        rig.write(&format!("{folder}/{W8A8_FILE}"), json!({&key: entry, "3072": entry}).to_string());
+    }
+    for (order, mark) in [("own old new", 2), ("new old own", 1)] {
+        rig.json(&format!("merge {order} --save-dir {mark}"));
+        let merged = rig.read(&format!("{mark}/{W8A8_FILE}"));
+        assert_eq!([&merged[&key], &merged["3072"]["BLOCK_SIZE_M"]], [&measured["config"], &json!(mark)], "{order}");
+    }
+}

@@ -20,7 +20,8 @@ fn every_command_has_an_example_that_parses_and_a_completion() {
         for example in examples.split('\0').skip(1) {
             // With a last flag that is unknown, the parser stops there only if all before it were good.
             let words = shlex::split(example).unwrap();
-            Ran::of(rig.command("").args(&words[1..]).arg("--nonsense")).failed(2, "'--nonsense'");
+            let (own, server) = words.split_at(words.iter().position(|word| word == "--").unwrap_or(words.len()));
+            Ran::of(rig.command("").args(&own[1..]).arg("--nonsense").args(server)).failed(2, "'--nonsense'");
         }
     }
 }

@@ -8,12 +8,19 @@ mod moe;
 mod native;
 #[path = "../kernels/native_lora.rs"]
 mod native_lora;
+#[path = "../kernels/norm.rs"]
+mod norm;
+
+use std::time::Duration;
 
 use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
 use native::{for_each_native_case, with_random_tiles};
 use native_lora::{for_each_lora_case, with_random_tables};
+use norm::Norm;
 use serde_json::Value;
+use tiletune_gpu_bench::{Bench, Gpu, Kernel, Worker};
 use tiletune_space::{GpuLimits, NativePath};
+use tiletune_tune::{Effort, Evaluator, Outcome, Problem, Request};
 
 /// Tunes a little. Whatever runs must be right, since a wrong result here is a fault in how we launch it.
 fn is_verified(name: &str, arguments: &str) {
@@ -138,4 +145,25 @@ fn a_config_that_is_fast_because_it_skips_work_does_not_win() {
     let (report, written) = tune_spoilt(steps, "range(0, tl.cdiv(K, BLOCK_SIZE_K) // (1 + (GROUP_SIZE_M != 32)))");
     assert!(written && report["tasks"][0]["rejections"].to_string().contains("wrong"), "{report}");
     assert_eq!(report["results"][0]["config"]["GROUP_SIZE_M"], 32);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_norm_is_held_to_its_formula() {
+    let folder = tempfile::tempdir().unwrap();
+    let compiler = Norm::compiler(folder.path());
+    let mut gpu = Gpu::all(&Worker::in_process(), 0, Duration::from_secs(30)).unwrap().remove(0);
+    let mut outcomes = |norm: Norm| {
+        let program = compiler.program(Some(folder.path()), norm.source(), gpu.limits()).unwrap();
+        let space = norm.space(program.target());
+        let problems = [100, 7].map(|rows| Problem::new(rows, space.point(&4)));
+        let mut bench = Bench::new(&norm, &space, &problems, &program, &compiler, &mut gpu).unwrap();
+        // The second reference is computed after launches have changed the residual.
+        let request =
+            |batch_size| Request { batch_size, points: space.points().collect(), effort: Effort::Final, bar_us: None };
+        problems.iter().flat_map(|each| bench.evaluate(&request(each.batch_size)).unwrap()).collect::<Vec<_>>()
+    };
+    let (right, wrong) = (outcomes(Norm(norm::EPSILON)), outcomes(Norm(0.0)));
+    assert!(right.len() == 4 && right.iter().all(|outcome| outcome.timing().is_some()), "{right:?}");
+    assert!(wrong.iter().all(|outcome| matches!(outcome, Outcome::Wrong(_))), "{wrong:?}");
 }

@@ -22,6 +22,12 @@ macro_rules! for_each_case {
         $define!(omni_mot_fp8, OMNI, "mot --model BAGEL-7B-MoT --tp-size 4 --dtype fp8_w8a8 --vae-chunk-size 77");
         $define!(sglang_lora, SGLANG, "lora-csgmv --hidden-size 320 --rank 16 --total-tokens 1000");
         $define!(old_sglang_lora, OLD_SGLANG, "lora-csgmv --hidden-size 320 --rank 16 --dtype fp16");
+        $define!(vllm_lora, VLLM, "vllm-lora --model Qwen3-0.6B --rank 16 --max-loras 3");
+        $define!(
+            vllm_lora_fp16,
+            VLLM,
+            "vllm-lora --model Qwen3-0.6B --tp-size 4 --hidden-size 1000 --rank 8 --dtype fp16"
+        );
         $define!(vllm_moe_bf16, VLLM, "MOE --dtype bf16");
         $define!(vllm_moe_fp16_ep, VLLM, "MOE --dtype float16 --tp-size 4 --ep-size 4");
         $define!(vllm_moe_fp8_tensor, VLLM, "MOE --dtype float8");

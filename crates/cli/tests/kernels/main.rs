@@ -1,14 +1,19 @@
 //! Every kernel compiles with no GPU: the engines' from their wheels, and ours for each architecture.
 
 mod cases;
+mod floats;
+mod launching;
 mod moe;
 mod native;
 mod native_lora;
+mod norm;
 mod routing;
 
 use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
 use native::{for_each_native_case, with_random_tiles};
 use native_lora::{for_each_lora_case, with_random_tables};
+use norm::Norm;
+use tiletune_gpu_bench::Kernel;
 use tiletune_space::GpuLimits;
 
 const H100: [&str; 2] = ["--device-name", "NVIDIA H100 80GB HBM3"];
@@ -51,6 +56,22 @@ fn a_moved_kernel_with_a_new_parameter_fails_at_once_and_names_it() {
         .unwrap();
     assert_eq!(output.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&output.stderr).contains("has a parameter `stride_of_the_future`"));
+}
+
+#[test]
+#[ignore = "needs Triton and NVRTC"]
+fn a_formula_is_compiled_ahead_with_its_kernel() {
+    let (folder, norm) = (tempfile::tempdir().unwrap(), Norm(norm::EPSILON));
+    let compiler = Norm::compiler(folder.path());
+    let program = compiler.program(Some(folder.path()), norm.source(), &GpuLimits::h100()).unwrap();
+    let mut plan = norm.plan(program.target(), 7, &4);
+    assert_eq!(compiler.fill(&program, &[plan.clone()]).unwrap(), [None]);
+    assert_eq!(compiler.totals().compiled, 3);
+
+    let formula = plan.checks[0].formula.as_mut().unwrap();
+    formula.build = formula.build.clone().define("sqrtf", "no_such_function");
+    let error = compiler.fill(&program, &[plan]).unwrap_err().to_string();
+    assert!(error.contains("the reference expect does not compile"), "{error}");
 }
 
 /// Each with the name, the compute capability and a block's shared memory in KiB.

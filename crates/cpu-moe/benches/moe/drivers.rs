@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use tiletune_cpu_moe::Quant;
+use tiletune_cpu_moe::{Path, Quant};
 
 use crate::cells::Model;
 
@@ -77,6 +77,9 @@ impl Drivers {
         command.arg(model.to_possible_value().context("the model has no name")?.get_name()).args(peer.arguments);
         // Half a second a cell, as for our layer.
         command.arg(qlens.iter().map(u32::to_string).collect::<Vec<_>>().join(",")).arg("0.5");
+        if Path::Amx.check().is_ok() {
+            command.env("KT_VARIANT", "amx");
+        }
         let text = output(command.env("THREADS", threads.to_string()))?;
         let read = |&tokens: &u32| {
             let line =

@@ -120,6 +120,18 @@ impl TileUnit for Amx {
     }
 
     #[inline(always)]
+    unsafe fn stream<const TILE: u8>(&mut self, from: *const u8, stride: usize) {
+        // SAFETY: the registers are configured, and the caller vouches for the memory.
+        unsafe {
+            asm!(
+                "tileloaddt1 tmm{}, [{} + {} * 1]",
+                const TILE, in(reg) from, in(reg) stride,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+    }
+
+    #[inline(always)]
     unsafe fn store<const TILE: u8>(&mut self, to: *mut u8, stride: usize) {
         // SAFETY: the registers are configured, and the caller vouches for the memory.
         unsafe {

@@ -4,6 +4,7 @@
 
 use std::arch::x86_64::*;
 
+use super::RowScale;
 use super::vector::{Grid, SPREADS, Simd};
 use crate::weights::{BIAS, Code};
 
@@ -39,11 +40,6 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn zero() -> __m256i {
-        _mm256_setzero_si256()
-    }
-
-    #[inline(always)]
     unsafe fn load(from: *const u8) -> __m256i {
         _mm256_loadu_si256(from.cast())
     }
@@ -54,8 +50,8 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const i8) -> __m256i {
-        _mm256_set1_epi32(from.cast::<i32>().read_unaligned())
+    unsafe fn splat(lane: i32) -> __m256i {
+        _mm256_set1_epi32(lane)
     }
 
     #[inline(always)]
@@ -87,12 +83,31 @@ impl<const VNNI: bool> Simd for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn expand(levels: __m256i, grids: &[Grid<__m256i>; 2]) -> [__m256i; 2] {
+    unsafe fn nibbles(levels: __m256i) -> [__m256i; 2] {
         let nibble = _mm256_set1_epi8(15);
-        let (low, high) = (_mm256_and_si256(levels, nibble), _mm256_and_si256(_mm256_srli_epi16::<4>(levels), nibble));
-        [
-            _mm256_add_epi8(_mm256_mullo_epi16(low, grids[0].step), grids[0].offset),
-            _mm256_add_epi8(_mm256_mullo_epi16(high, grids[1].step), grids[1].offset),
-        ]
+        [_mm256_and_si256(levels, nibble), _mm256_and_si256(_mm256_srli_epi16::<4>(levels), nibble)]
+    }
+
+    #[inline(always)]
+    unsafe fn table(bytes: [u8; 16]) -> __m256i {
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: __m256i, levels: __m256i) -> __m256i {
+        _mm256_shuffle_epi8(table, levels)
+    }
+
+    #[inline(always)]
+    unsafe fn on_grid(levels: __m256i, grid: Grid<__m256i>, bends: __m256i) -> __m256i {
+        _mm256_add_epi8(_mm256_add_epi8(_mm256_mullo_epi16(levels, grid.step), grid.offset), bends)
+    }
+
+    #[inline(always)]
+    unsafe fn scale(totals: __m256i, sums: __m256i, [steps, drops]: [__m256i; 2], row: RowScale) -> __m256i {
+        let stepped = _mm256_mul_ps(_mm256_cvtepi32_ps(sums), _mm256_castsi256_ps(steps));
+        let dropped = _mm256_mul_ps(_mm256_castsi256_ps(drops), _mm256_set1_ps(row.total));
+        let part = _mm256_sub_ps(_mm256_mul_ps(stepped, _mm256_set1_ps(row.scale)), dropped);
+        _mm256_castps_si256(_mm256_add_ps(_mm256_castsi256_ps(totals), part))
     }
 }

@@ -4,6 +4,7 @@
 
 use std::arch::x86_64::*;
 
+use super::RowScale;
 use super::vector::{Grid, SPREADS, Simd};
 use crate::weights::{BIAS, Code};
 
@@ -26,11 +27,6 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn zero() -> __m512i {
-        _mm512_setzero_si512()
-    }
-
-    #[inline(always)]
     unsafe fn load(from: *const u8) -> __m512i {
         _mm512_loadu_si512(from.cast())
     }
@@ -41,8 +37,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const i8) -> __m512i {
-        _mm512_set1_epi32(from.cast::<i32>().read_unaligned())
+    unsafe fn splat(lane: i32) -> __m512i {
+        _mm512_set1_epi32(lane)
     }
 
     #[inline(always)]
@@ -69,12 +65,31 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn expand(levels: __m512i, grids: &[Grid<__m512i>; 2]) -> [__m512i; 2] {
+    unsafe fn nibbles(levels: __m512i) -> [__m512i; 2] {
         let nibble = _mm512_set1_epi8(15);
-        let (low, high) = (_mm512_and_si512(levels, nibble), _mm512_and_si512(_mm512_srli_epi16::<4>(levels), nibble));
-        [
-            _mm512_add_epi8(_mm512_mullo_epi16(low, grids[0].step), grids[0].offset),
-            _mm512_add_epi8(_mm512_mullo_epi16(high, grids[1].step), grids[1].offset),
-        ]
+        [_mm512_and_si512(levels, nibble), _mm512_and_si512(_mm512_srli_epi16::<4>(levels), nibble)]
+    }
+
+    #[inline(always)]
+    unsafe fn table(bytes: [u8; 16]) -> __m512i {
+        _mm512_broadcast_i32x4(_mm_loadu_si128(bytes.as_ptr().cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: __m512i, levels: __m512i) -> __m512i {
+        _mm512_shuffle_epi8(table, levels)
+    }
+
+    #[inline(always)]
+    unsafe fn on_grid(levels: __m512i, grid: Grid<__m512i>, bends: __m512i) -> __m512i {
+        _mm512_add_epi8(_mm512_add_epi8(_mm512_mullo_epi16(levels, grid.step), grid.offset), bends)
+    }
+
+    #[inline(always)]
+    unsafe fn scale(totals: __m512i, sums: __m512i, [steps, drops]: [__m512i; 2], row: RowScale) -> __m512i {
+        let stepped = _mm512_mul_ps(_mm512_cvtepi32_ps(sums), _mm512_castsi512_ps(steps));
+        let dropped = _mm512_mul_ps(_mm512_castsi512_ps(drops), _mm512_set1_ps(row.total));
+        let part = _mm512_sub_ps(_mm512_mul_ps(stepped, _mm512_set1_ps(row.scale)), dropped);
+        _mm512_castps_si512(_mm512_add_ps(_mm512_castsi512_ps(totals), part))
     }
 }

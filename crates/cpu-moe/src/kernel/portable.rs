@@ -3,8 +3,9 @@
 #![expect(unsafe_op_in_unsafe_fn, reason = "each method is one read or write under the trait's one contract")]
 
 use bytemuck::cast;
-use wide::{i8x16, i16x8, i32x4};
+use wide::{f32x4, i8x16, i16x8, i32x4};
 
+use super::RowScale;
 use super::vector::{Grid, Simd};
 use crate::weights::{BIAS, Code};
 
@@ -23,11 +24,6 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn zero() -> i16x8 {
-        i16x8::ZERO
-    }
-
-    #[inline(always)]
     unsafe fn load(from: *const u8) -> i16x8 {
         from.cast::<i16x8>().read_unaligned()
     }
@@ -38,8 +34,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const i8) -> i16x8 {
-        cast(i32x4::splat(from.cast::<i32>().read_unaligned()))
+    unsafe fn splat(lane: i32) -> i16x8 {
+        cast(i32x4::splat(lane))
     }
 
     #[inline(always)]
@@ -66,10 +62,29 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn expand(levels: i16x8, [low, high]: &[Grid<i16x8>; 2]) -> [i16x8; 2] {
-        let on = |grid: &Grid<i16x8>, nibbles: i16x8| {
-            cast(cast::<_, i8x16>((nibbles & i16x8::splat(0x0f0f)) * grid.step) + cast::<_, i8x16>(grid.offset))
-        };
-        [on(low, levels), on(high, levels >> 4)]
+    unsafe fn nibbles(levels: i16x8) -> [i16x8; 2] {
+        [levels & i16x8::splat(0x0f0f), (levels >> 4) & i16x8::splat(0x0f0f)]
+    }
+
+    #[inline(always)]
+    unsafe fn table(bytes: [u8; 16]) -> i16x8 {
+        cast(bytes)
+    }
+
+    #[inline(always)]
+    unsafe fn look_up(table: i16x8, levels: i16x8) -> i16x8 {
+        cast(cast::<_, i8x16>(table).shuffle(cast(levels)))
+    }
+
+    #[inline(always)]
+    unsafe fn on_grid(levels: i16x8, grid: Grid<i16x8>, bends: i16x8) -> i16x8 {
+        cast(cast::<_, i8x16>(levels * grid.step) + cast::<_, i8x16>(grid.offset) + cast::<_, i8x16>(bends))
+    }
+
+    #[inline(always)]
+    unsafe fn scale(totals: i16x8, sums: i16x8, [steps, drops]: [i16x8; 2], row: RowScale) -> i16x8 {
+        let floats = cast::<i16x8, f32x4>;
+        let scaled = f32x4::from_i32x4(cast(sums)) * floats(steps) * row.scale;
+        cast(floats(totals) + (scaled - floats(drops) * row.total))
     }
 }

@@ -5,9 +5,8 @@
 //! A pass of one sweep is a plain stream, and only stays a little ahead of itself.
 
 use super::Pass;
-use super::vector::STRETCH;
 use crate::Prefetch;
-use crate::weights::{LINE, PANEL};
+use crate::weights::{GROUP, LINE};
 
 /// How far ahead a stream fetches: 30 GB/s times a memory latency of 130 ns.
 const LEAD_BYTES: usize = 4096;
@@ -23,11 +22,10 @@ pub(super) struct Fetcher {
 }
 
 impl Fetcher {
-    /// For `sweeps` sweeps over the depths of `pass`, each of which calls [`Self::step`] once for each [`STRETCH`].
+    /// For `sweeps` sweeps over the depths of `pass`, each of which calls [`Self::step`] once for each [`GROUP`].
     #[inline(always)]
     pub(super) fn new(pass: &Pass<'_>, sweeps: usize) -> Self {
-        let Pass { weights, upcoming, prefetch: level, .. } = *pass;
-        let header_bytes = 4 * PANEL + pass.codes.map_or(0, |codes| codes.bytes.len());
+        let Pass { weights, upcoming, upcoming_header: header_bytes, prefetch: level, .. } = *pass;
         let (first, then): (&[u8], &[u8]) = match (level, sweeps) {
             (Prefetch::Off, _) => (&[], &[]),
             (_, 1) => {
@@ -35,7 +33,7 @@ impl Fetcher {
             }
             _ => (upcoming, &[]),
         };
-        let steps = sweeps * pass.depths.len() / STRETCH;
+        let steps = sweeps * pass.depths.len() / GROUP;
         let bytes_per_step = (first.len() + then.len()).div_ceil(steps).next_multiple_of(LINE);
         let (first, then) = (first.as_ptr_range(), then.as_ptr_range());
         Self { next: first.start, end: first.end, then: [then.start, then.end], bytes_per_step, level }
@@ -43,11 +41,36 @@ impl Fetcher {
 
     #[inline(always)]
     pub(super) fn step(&mut self) {
+        let stop = self.begin_step();
+        self.fetch_to(stop);
+    }
+
+    /// Where this step ends, for a caller that spreads it over its work.
+    #[inline(always)]
+    pub(super) fn begin_step(&mut self) -> *const u8 {
         if self.next >= self.end {
             [self.next, self.end] = self.then;
             self.then[0] = self.end;
         }
-        let stop = self.next.wrapping_add(self.bytes_per_step).min(self.end);
+        self.next.wrapping_add(self.bytes_per_step).min(self.end)
+    }
+
+    /// One line of a step, unless it has ended.
+    #[cfg(any(test, target_arch = "x86_64"))]
+    #[inline(always)]
+    pub(super) fn fetch_one(&mut self, stop: *const u8) {
+        if self.next < stop {
+            if self.level == Prefetch::L1 {
+                fetch::<true>(self.next)
+            } else {
+                fetch::<false>(self.next)
+            }
+            self.next = self.next.wrapping_add(LINE);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn fetch_to(&mut self, stop: *const u8) {
         match self.level {
             Prefetch::L1 => self.advance::<true>(stop),
             _ => self.advance::<false>(stop),

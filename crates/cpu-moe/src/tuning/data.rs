@@ -19,6 +19,10 @@ const WINDOW_SHIFT: usize = 1009;
 const PERIOD: usize = 1_000_003;
 /// The usual deviation of a model's weights.
 const WEIGHT_DEVIATION: f32 = 0.02;
+/// One input channel in so many is so many times as large as the others. Real tokens peak at 9 to 15 times their root
+/// mean square, and so do these.
+const OUTLIER_PERIOD: usize = 509;
+const OUTLIER_SIZE: f32 = 14.0;
 
 /// The memory of a [`Data`] and a [`Call`].
 pub(super) fn bytes(shape: Shape, tokens: u32) -> u64 {
@@ -70,7 +74,12 @@ impl Data {
         };
         let weights_len = shape.hidden * shape.intermediate + 3 * DISTINCT_EXPERTS * WINDOW_SHIFT;
         let weights = repeat(PERIOD, weights_len, WEIGHT_DEVIATION);
-        let inputs = repeat(DISTINCT_INPUTS * shape.hidden, (max_tokens + DISTINCT_INPUTS) * shape.hidden, 1.0);
+        let mut inputs = repeat(DISTINCT_INPUTS * shape.hidden, (max_tokens + DISTINCT_INPUTS) * shape.hidden, 1.0);
+        for outlier in
+            inputs.chunks_mut(shape.hidden).flat_map(|token| token.iter_mut().skip(37).step_by(OUTLIER_PERIOD))
+        {
+            *outlier = narrow(widen(*outlier) + OUTLIER_SIZE.copysign(widen(*outlier)));
+        }
         let mut data = Self { shape, weights, inputs, answers: Vec::new() };
         let tokens = data.inputs.chunks(shape.hidden).take(DISTINCT_INPUTS);
         let pairings = tokens.flat_map(|token| (0..DISTINCT_EXPERTS).map(move |index| (token, index)));

@@ -3,6 +3,7 @@
 mod bench;
 mod data;
 mod host;
+mod room;
 mod space;
 mod task;
 

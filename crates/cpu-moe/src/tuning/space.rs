@@ -20,7 +20,7 @@ macro_rules! axis_value {
         }
     };
 }
-axis_value!(Path: Portable, Avx2, AvxVnni, Avx512Vnni, Amx);
+axis_value!(Path: Portable, Avx2, AvxVnni, Avx512Vnni, Amx, NeonDot, NeonI8mm);
 axis_value!(Prefetch: Off, L1, L2);
 
 /// Powers of two from `least` to `most`, up to the first that covers `side`.
@@ -37,7 +37,17 @@ fn paths(task: &Task) -> Vec<Path> {
     }
 }
 
-pub(super) fn build(task: &Task, tokens: u32) -> Space<Config> {
+impl Task {
+    /// The configs to try at a token count.
+    ///
+    /// Every field of [`Config`] is an axis at every token count, so any config has a point. Fields that cannot matter
+    /// at this count have only their default on the grid.
+    pub fn space(&self, tokens: u32) -> Space<Config> {
+        build(self, tokens)
+    }
+}
+
+fn build(task: &Task, tokens: u32) -> Space<Config> {
     let (default, shape, paths) = (task.default_config(), task.shape, paths(task));
     let (decode, longest) = (tokens <= 1, shape.hidden.max(shape.intermediate));
     // What the busiest expert gets, with room for chance.
@@ -95,10 +105,11 @@ pub(super) fn admit(config: &Config, thread_limit: usize) -> Result<(), Rejectio
 fn estimate(task: &Task, config: &Config, tokens: u32) -> Estimate {
     const CORE_GB_PER_S: f64 = 15.0;
     let core_gop_per_s = match config.path {
-        Path::Amx => 1500.0,
+        Path::Amx => 2000.0,
         Path::Avx512Vnni => 500.0,
         Path::AvxVnni => 250.0,
-        Path::Avx2 => 100.0,
+        Path::NeonI8mm => 200.0,
+        Path::Avx2 | Path::NeonDot => 100.0,
         Path::Portable => 20.0,
     };
     // A rate for one microsecond, over a core's rate, is that core's time in microseconds.

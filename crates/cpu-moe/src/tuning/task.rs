@@ -1,11 +1,8 @@
 //! One layer to tune, and what follows from it without measuring.
 
-use tiletune_space::Space;
 use tiletune_tunecfg::{Entry, FileName, Layout, STANDARD_BATCH_SIZES};
 
-use super::{Bench, data, host, space};
-use crate::error::{Error, check_size};
-use crate::scratch::Extent;
+use super::host;
 use crate::weights::Formats;
 use crate::{Config, Options, Path, Pool, Quant, Shape};
 
@@ -77,47 +74,6 @@ impl Task {
         Config::new(self.shape, self.path.unwrap_or_else(Path::best), self.threads.min(Pool::available_threads()))
     }
 
-    /// The configs to try at a token count.
-    ///
-    /// Every field of [`Config`] is an axis at every token count, so any config has a point. Fields that cannot matter
-    /// at this count have only their default on the grid.
-    pub fn space(&self, tokens: u32) -> Space<Config> {
-        space::build(self, tokens)
-    }
-
-    /// The memory that [`bench`](Self::bench) needs for calls of up to `max_tokens`.
-    pub fn memory_bytes(&self, max_tokens: u32) -> u64 {
-        let extent = Extent::new(self.shape, self.formats(), self.max_len.min(max_tokens as usize).max(1));
-        let scratch = extent.bytes(&space::largest(self, max_tokens)) as u64;
-        let weights = self.layer_bytes().saturating_mul(self.layers() as u64);
-        weights.saturating_add(scratch + data::bytes(self.shape, max_tokens))
-    }
-
-    /// Says why [`bench`](Self::bench) would refuse: a field out of range, a path that this machine lacks, or more
-    /// memory than the machine or the process's cgroup has left.
-    pub fn check(&self, max_tokens: u32) -> Result<(), Error> {
-        let most = u32::MAX as usize;
-        check_size("qlen", max_tokens as usize, 1, most)?;
-        check_size("threads", self.threads, 1, crate::pool::MAX_THREADS)?;
-        check_size("max_len", self.max_len, 1, most)?;
-        check_size("layer_num", self.layer_num.unwrap_or(1), 1, most)?;
-        check_size("test_iter", self.test_iter.unwrap_or(1), 1, most)?;
-        self.path.map_or(Ok(()), Path::check)?;
-        let needed_bytes = self.memory_bytes(max_tokens);
-        match host::available_memory() {
-            Some(available_bytes) if available_bytes < needed_bytes => {
-                Err(Error::TooLarge { needed_bytes, available_bytes })
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Builds layers with random weights, to measure calls of up to `max_tokens` on. One serves all token counts.
-    pub fn bench(&self, max_tokens: u32) -> Result<Bench, Error> {
-        self.check(max_tokens)?;
-        Bench::new(self, max_tokens)
-    }
-
     /// The rates of a uniformly routed call of `tokens` that takes `time_us`.
     pub fn rates(&self, tokens: u32, time_us: f64) -> Rates {
         let Shape { experts, hidden, intermediate, top_k } = self.shape;
@@ -135,11 +91,11 @@ impl Task {
         self.layer_num.unwrap_or_else(|| enough() as usize)
     }
 
-    fn formats(&self) -> Formats {
-        Formats::new(self.shape, self.quant)
+    pub(super) fn formats(&self) -> Formats {
+        Formats::new(self.shape, [self.quant.into(); 2], true, false)
     }
 
-    fn layer_bytes(&self) -> u64 {
+    pub(super) fn layer_bytes(&self) -> u64 {
         self.shape.experts as u64 * self.formats().expert_bytes() as u64
     }
 }

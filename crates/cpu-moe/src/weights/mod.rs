@@ -1,29 +1,31 @@
-//! The packed form of weights, which every path and tiling reads.
+//! The packed form of weights, which every path and tiling reads, and which a saved layer holds.
 //!
 //! A matrix is a run of *panels* of 32 output columns (rows of the source). A gate-and-up panel has 16 columns of gate
-//! and then the same 16 of up. The depth is padded to a multiple of 64. A panel is one stretch of memory, in the order
-//! in which it is used:
+//! and then the same 16 of up. The depth is padded to a multiple of 64, and with 8 bits has the spare line of
+//! `fold`. A panel is one stretch of memory, in the order in which it is used:
 //!
 //! ```text
 //! scales   [32] f32                    one for each column
-//! codes    [groups][16][2] u8          int4 only; columns c and c + 16 side by side; padded to a cache line
-//! int8     [depth / 4][32][4] u8       the weight over the column's scale, plus 128
-//! int4     [depth / 4][16][4] u8       levels of column c in the low nibble, and of c + 16 in the high one
+//! centres  [32] f32                    8 bits only: what level 0 stands for
+//! totals   [32] f32                    8 bits only: the sum of the column, for the activations' centre
+//! biases   [32] f32                    if the layer has them
+//! groups   by the form                 4 bits only: see `coded` and `kept`; padded to a cache line
+//! 8 bits   [depth / 4][32][4] u8       the weight's level, plus 128
+//! 4 bits   [depth / 4][16][4] u8       levels of column c in the low nibble, and of c + 16 in the high one
 //! ```
 //!
 //! Four weights of a column lie together because `vpdpbusd` and AMX sum four products into a lane. Weights are the
 //! unsigned operand, so the correction for the 128 is one number for each token.
-//!
-//! int4 is a compressed int8. A group's [`Code`] maps its 16 levels to evenly spaced int8 values, so expanding takes a
-//! byte multiply and add, a whole row still sums in integers, and a group's scale costs nothing for each token.
 
-mod pack;
-mod quantise;
+mod coded;
+mod kept;
 
 use std::ops::Range;
 
-pub(crate) use pack::pack_expert;
+use serde::{Deserialize, Serialize};
 
+pub(crate) use self::coded::{BEND, Code, TABLE};
+pub(crate) use self::kept::{Kept, KeptGroup, Steps};
 use crate::{Quant, Shape};
 
 /// Columns in a panel.
@@ -31,35 +33,39 @@ pub(crate) const PANEL: usize = 32;
 pub(crate) const HALF_PANEL: usize = PANEL / 2;
 /// Depths are multiples of this: one cache line of a token, and one row of an AMX tile.
 pub(crate) const DEPTH_STEP: usize = 64;
+/// The depth of the smallest group of weights.
+pub(crate) const GROUP: usize = 32;
 /// What is added to an int8 weight to make it unsigned.
 pub(crate) const BIAS: i32 = 128;
 pub(crate) const LINE: usize = 64;
-const SCALE_BYTES: usize = PANEL * size_of::<f32>();
+const FLOATS_BYTES: usize = PANEL * size_of::<f32>();
 
-/// The grid of one int4 group: level `q` stands for the int8 value `q * step - origin`.
-///
-/// The low nibble is the step less 1. The high nibble is the zero point, from 5.75 to 9.5 levels in quarters.
-#[derive(Clone, Copy)]
-pub(crate) struct Code(pub(crate) u8);
+/// How the weights of one matrix are held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Form {
+    /// Rotated, in eight bits.
+    Int8,
+    /// Rotated, in four bits, with a [`Code`] for each `1 << shift` weights.
+    Coded { shift: u32 },
+    /// A 4-bit checkpoint's own values.
+    Kept(Kept),
+}
 
-impl Code {
-    /// The lowest zero point, in quarters of a level.
-    pub(crate) const QUARTERS: i32 = 23;
-
-    #[inline(always)]
-    pub(crate) fn step(self) -> i32 {
-        i32::from(self.0 & 15) + 1
+impl From<Quant> for Form {
+    fn from(quant: Quant) -> Self {
+        match quant {
+            Quant::Int8 => Self::Int8,
+            Quant::Int4(group) => Self::Coded { shift: group.shift() },
+        }
     }
+}
 
+impl Form {
+    /// The depths that follow a row's own.
     #[inline(always)]
-    pub(crate) fn origin(self) -> i32 {
-        (self.step() * (i32::from(self.0 >> 4) + Self::QUARTERS)) >> 2
-    }
-
-    /// Where a column's code lies among the 32 of its group.
-    #[inline(always)]
-    pub(crate) fn position(column: usize) -> usize {
-        column % HALF_PANEL * 2 + column / HALF_PANEL
+    pub(crate) fn spare(self) -> usize {
+        if self == Self::Int8 { DEPTH_STEP } else { 0 }
     }
 }
 
@@ -69,26 +75,36 @@ pub(crate) struct Format {
     pub(crate) panels: usize,
     /// Padded.
     pub(crate) depth: usize,
-    /// For int4, the base-2 logarithm of a group's depth.
-    pub(crate) group_shift: Option<u32>,
-    header_bytes: usize,
+    pub(crate) form: Form,
+    pub(crate) biases_start: usize,
+    pub(crate) groups_start: usize,
+    pub(crate) header_bytes: usize,
 }
 
 impl Format {
-    fn new(panels: usize, depth: usize, quant: Quant) -> Self {
-        let depth = depth.next_multiple_of(DEPTH_STEP);
-        let group_shift = match quant {
-            Quant::Int8 => None,
-            Quant::Int4(group) => Some(group.shift()),
+    fn new(panels: usize, depth: usize, form: Form, biases: bool) -> Self {
+        let depth = depth.next_multiple_of(DEPTH_STEP) + form.spare();
+        let group_bytes = match form {
+            Form::Int8 => 0,
+            Form::Coded { shift } => depth.div_ceil(1 << shift) * PANEL,
+            Form::Kept(kept) => kept.bytes(depth),
         };
-        let code_bytes = group_shift.map_or(0, |shift| depth.div_ceil(1 << shift) * PANEL);
-        Self { panels, depth, group_shift, header_bytes: SCALE_BYTES + code_bytes.next_multiple_of(LINE) }
+        let biases_start = FLOATS_BYTES * if form == Form::Int8 { 3 } else { 1 };
+        let groups_start = biases_start + FLOATS_BYTES * usize::from(biases);
+        Self {
+            panels,
+            depth,
+            form,
+            biases_start,
+            groups_start,
+            header_bytes: groups_start + group_bytes.next_multiple_of(LINE),
+        }
     }
 
     /// Where the weights at depth `k` start in a panel.
     #[inline(always)]
     pub(crate) fn offset(&self, k: usize) -> usize {
-        self.header_bytes + k * if self.group_shift.is_some() { HALF_PANEL } else { PANEL }
+        self.header_bytes + k * if self.form == Form::Int8 { PANEL } else { HALF_PANEL }
     }
 
     #[inline(always)]
@@ -98,6 +114,17 @@ impl Format {
 
     pub(crate) fn bytes(&self) -> usize {
         self.panels * self.panel_bytes()
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_kept(&self) -> bool {
+        matches!(self.form, Form::Kept(_))
+    }
+
+    /// How many scales a row of activations has. Kept weights cannot be rotated, so theirs get one for each group.
+    #[inline(always)]
+    pub(crate) fn row_scales(&self) -> usize {
+        if self.is_kept() { self.depth / GROUP } else { 1 }
     }
 }
 
@@ -116,12 +143,26 @@ impl<'a> Matrix<'a> {
 
     #[inline(always)]
     pub(crate) fn scales(&self, panel: usize) -> &'a [f32; PANEL] {
-        bytemuck::from_bytes(&self.panel(panel)[..SCALE_BYTES])
+        bytemuck::from_bytes(&self.panel(panel)[..FLOATS_BYTES])
+    }
+
+    /// The centres and the totals. Zeros if the form has none.
+    #[inline(always)]
+    pub(crate) fn centres(&self, panel: usize) -> &'a [[f32; PANEL]; 2] {
+        bytemuck::try_from_bytes(&self.panel(panel)[FLOATS_BYTES..self.format.biases_start])
+            .unwrap_or(&[[0.0; PANEL]; 2])
+    }
+
+    /// Zeros if the layer has none.
+    #[inline(always)]
+    pub(crate) fn biases(&self, panel: usize) -> &'a [f32; PANEL] {
+        bytemuck::try_from_bytes(&self.panel(panel)[self.format.biases_start..self.format.groups_start])
+            .unwrap_or(&[0.0; PANEL])
     }
 
     #[inline(always)]
-    pub(crate) fn codes(&self, panel: usize) -> &'a [u8] {
-        &self.panel(panel)[SCALE_BYTES..self.format.header_bytes]
+    pub(crate) fn groups(&self, panel: usize) -> &'a [u8] {
+        &self.panel(panel)[self.format.groups_start..self.format.header_bytes]
     }
 
     #[inline(always)]
@@ -145,28 +186,40 @@ impl<'a> Matrix<'a> {
 pub(crate) struct Formats {
     pub(crate) gate_up: Format,
     pub(crate) down: Format,
+    pub(crate) gated: bool,
+    pub(crate) biases: bool,
 }
 
 impl Formats {
-    pub(crate) fn new(shape: Shape, quant: Quant) -> Self {
+    pub(crate) fn new(shape: Shape, [gate_up, down]: [Form; 2], gated: bool, biases: bool) -> Self {
+        let panels = shape.intermediate.div_ceil(if gated { HALF_PANEL } else { PANEL });
         Self {
-            gate_up: Format::new(shape.intermediate.div_ceil(HALF_PANEL), shape.hidden, quant),
-            down: Format::new(shape.hidden.div_ceil(PANEL), shape.intermediate, quant),
+            gate_up: Format::new(panels, shape.hidden, gate_up, biases),
+            down: Format::new(shape.hidden.div_ceil(PANEL), shape.intermediate, down, biases),
+            gated,
+            biases,
         }
+    }
+
+    /// The activations that one gate-and-up panel gives.
+    #[inline(always)]
+    pub(crate) fn panel_results(&self) -> usize {
+        if self.gated { HALF_PANEL } else { PANEL }
     }
 
     pub(crate) fn expert_bytes(&self) -> usize {
         self.gate_up.bytes() + self.down.bytes()
     }
 
+    /// `home` is an expert's place among those in `packed`.
     #[inline(always)]
-    pub(crate) fn gate_up<'a>(&'a self, packed: &'a [u8], slot: usize) -> Matrix<'a> {
-        Matrix { format: &self.gate_up, bytes: &packed[slot * self.expert_bytes()..][..self.gate_up.bytes()] }
+    pub(crate) fn gate_up<'a>(&'a self, packed: &'a [u8], home: usize) -> Matrix<'a> {
+        Matrix { format: &self.gate_up, bytes: &packed[home * self.expert_bytes()..][..self.gate_up.bytes()] }
     }
 
     #[inline(always)]
-    pub(crate) fn down<'a>(&'a self, packed: &'a [u8], slot: usize) -> Matrix<'a> {
-        let start = slot * self.expert_bytes() + self.gate_up.bytes();
+    pub(crate) fn down<'a>(&'a self, packed: &'a [u8], home: usize) -> Matrix<'a> {
+        let start = home * self.expert_bytes() + self.gate_up.bytes();
         Matrix { format: &self.down, bytes: &packed[start..][..self.down.bytes()] }
     }
 }

@@ -1,7 +1,7 @@
 //! The kernels around the products: `kernels/moe/route.cu` and `kernels/moe/sum.cu`.
 
-use tiletune_gpu_bench::Source;
-use tiletune_gpu_bench::native::{Build, TYPES};
+use tiletune_launch::Source;
+use tiletune_launch::native::{Build, TYPES};
 use tiletune_space::Rejection;
 
 use crate::Layer;

@@ -14,8 +14,8 @@ use std::sync::Arc;
 #[cfg(feature = "cuda")]
 pub use prepared::{Experts, Operands, Prepared, Routing};
 use product::Product;
-use tiletune_gpu_bench::native::Build;
-use tiletune_gpu_bench::{Dtype, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::native::Build;
+use tiletune_launch::{Dtype, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Estimate, GpuLimits, NativePath, NativeTile, Rejection, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout, STANDARD_BATCH_SIZES, Table};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tiletune_gpu_bench::{Call, Check, Dtype, Matrix, Piece, Plan, Tensor};
+use tiletune_launch::{Call, Check, Dtype, Matrix, Piece, Plan, Tensor};
 use tiletune_space::NativeTile;
 
 use super::product::{Buffers, Product};

@@ -1,8 +1,8 @@
 //! The whole layer for a Rust engine: prepared once, then launched on the engine's stream and memory.
 #![allow(unsafe_code, reason = "launches on a caller's pointers")]
 
-use tiletune_gpu_bench::native::{Loaded, Quantise, Quantiser, Runtime, Stream, Value, require_aligned};
-use tiletune_gpu_bench::{Dtype, Error};
+use tiletune_launch::native::{Loaded, Quantise, Quantiser, Runtime, Stream, Value, require_aligned};
+use tiletune_launch::{Dtype, Error};
 use tiletune_space::NativeTile;
 use tiletune_tunecfg::{Catalog, Table};
 
@@ -22,8 +22,8 @@ const GROUP: u32 = 2;
 ///
 /// ```no_run
 /// use tiletune_fused_moe::{Experts, Layer, Operands, Prepared, Routing};
-/// use tiletune_gpu_bench::Dtype;
-/// use tiletune_gpu_bench::native::{Runtime, Stream};
+/// use tiletune_launch::Dtype;
+/// use tiletune_launch::native::{Runtime, Stream};
 /// use tiletune_tunecfg::Catalog;
 ///
 /// # let (raw_stream, [x, logits, w1, w2, output], allocate) = (std::ptr::null_mut::<()>(), [0; 5], |_| 0);
@@ -33,9 +33,9 @@ const GROUP: u32 = 2;
 /// let operands = Operands::new(64, x, Routing::Logits(logits, Dtype::F32), Experts::new(w1, w2), output, workspace);
 /// // SAFETY: the stream and the buffers are the engine's own, and of the right sizes.
 /// unsafe { layer.launch(Stream::from_raw(raw_stream), operands) }?;
-/// # Ok::<(), tiletune_gpu_bench::Error>(())
+/// # Ok::<(), tiletune_launch::Error>(())
 /// ```
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Prepared {
     native: Native,
     route: Loaded,
@@ -43,6 +43,7 @@ pub struct Prepared {
     /// Up, then down.
     quantisers: [Option<Quantiser>; 2],
     kernels: [Table<(NativeTile, Loaded)>; 2],
+    is_tuned: bool,
 }
 
 /// The device memory of one launch. Matrices are row-major, and everything starts at a multiple of 16 bytes.
@@ -119,7 +120,13 @@ impl Prepared {
         };
         let load = |task: &Native| runtime.load_table(task, tables, |tile| task.own().build(tile));
         let (quantisers, kernels) = ([quantiser(up)?, quantiser(down)?], [load(&native)?, load(&native.down_file())?]);
-        Ok(Self { route: route?.remove(0), sum: sum?.remove(0), quantisers, kernels, native })
+        let is_tuned = runtime.has_table(&native, tables)? && runtime.has_table(&native.down_file(), tables)?;
+        Ok(Self { route: route?.remove(0), sum: sum?.remove(0), quantisers, kernels, native, is_tuned })
+    }
+
+    /// Whether both its tables came from the catalog. A product that had none has the default tiles.
+    pub fn is_tuned(&self) -> bool {
+        self.is_tuned
     }
 
     /// The size of a workspace that serves every batch of up to `tokens`.

@@ -1,7 +1,7 @@
 //! The host's side of `kernels/moe/products.cu`: one of the two products.
 
-use tiletune_gpu_bench::native::{self, Build, Gemm, Value};
-use tiletune_gpu_bench::{Dtype, Source};
+use tiletune_launch::native::{self, Build, Gemm, Value};
+use tiletune_launch::{Dtype, Source};
 use tiletune_space::{Estimate, GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 
 use crate::{Layer, Scaling, Weights};

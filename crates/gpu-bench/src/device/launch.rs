@@ -3,14 +3,18 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use super::driver::{Arguments, Device, Failure, Function, Geometry, Module};
+use tiletune_launch::cache::{self, Binary};
+use tiletune_launch::driver::{Failure, Function, Geometry, Module, native_argument, triton_map};
+
+use super::driver::{Arguments, Device};
 use super::memory::Memory;
-use super::tensor_map::{native_argument, triton_map};
-use crate::cache::{self, Binary};
 use crate::protocol::{Launch, Value};
 
 /// An exhaustive search loads thousands of binaries; beyond this many, all are unloaded between requests.
 const MOST_LOADED: usize = 512;
+
+/// Null pointers after those that Triton is known to add, in case a later one adds more.
+const SPARE_POINTERS: u32 = 4;
 
 #[derive(Default)]
 pub struct Kernels(HashMap<PathBuf, Loaded>);
@@ -32,7 +36,7 @@ impl Kernels {
                 let Some((Ok(binary), cubin)) = cache::read(path) else {
                     return Err(Failure::new(format!("cannot read {}", path.display())));
                 };
-                let module = Module::load(&cubin)?;
+                let module = Module::load(cubin)?;
                 let function = module.function(&binary.symbol, binary.shared_bytes)?;
                 self.0.insert(path.clone(), Loaded { binary, function, _module: module });
             }
@@ -91,5 +95,6 @@ fn arguments(memory: &Memory, binary: &Binary, values: &[Value], turn: u32) -> R
             }
         };
     }
-    Ok((0..binary.scratch_pointers).fold(arguments, |arguments, _| arguments.with(0_u64)))
+    let spare = if values.iter().any(|value| matches!(value, Value::Native(_))) { 0 } else { SPARE_POINTERS };
+    Ok((0..binary.scratch_pointers + spare).fold(arguments, |arguments, _| arguments.with(0_u64)))
 }

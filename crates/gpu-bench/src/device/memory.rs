@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::driver::{Arguments, Buffer, Device, Failure};
+use tiletune_launch::driver::Failure;
+use tiletune_launch::tensor::{Contents, MOST_TURNS, Random, Spec};
+
+use super::driver::{Arguments, Buffer, Device};
 use crate::Dtype;
-use crate::tensor::{Contents, Random, Spec};
 
 /// Copies start at this multiple, as an allocation of PyTorch's does.
 const ALIGNMENT: u64 = 512;
@@ -53,6 +55,8 @@ impl Memory {
         let old = self.tensors.remove(&spec.name).map(|stored| stored.buffer);
         let stored = if spec.contents == Contents::Indices {
             upload(device, spec, lists)?
+        } else if let Contents::Addresses { tensor, elements } = &spec.contents {
+            addresses(device, spec, self.get(tensor)?, elements)?
         } else {
             let (copies, stride_bytes) =
                 (spec.copies(device.limits.l2_bytes), spec.bytes().next_multiple_of(ALIGNMENT));
@@ -89,15 +93,26 @@ impl Memory {
             .with(random.spread)
             .with(self.address_or_null(random.rows.as_ref().map(|(order, _)| order))?)
             .with(random.rows.as_ref().map_or(1, |&(_, width)| width));
-        device.chore("fill", device.full_grid(), arguments)
+        device.launch_harness("fill", device.full_grid(), arguments)
     }
+}
+
+/// A table for each turn, on lines of its own.
+fn addresses(device: &Device, spec: &Spec, target: &Stored, elements: &[u64]) -> Result<Stored, Failure> {
+    let (stride_bytes, size) = (spec.bytes().next_multiple_of(ALIGNMENT), u64::from(target.spec.dtype.bytes()));
+    let table = |turn: u32| {
+        let own = elements.iter().map(move |element| target.address(turn) + element * size);
+        own.chain(std::iter::repeat(0)).take(stride_bytes as usize / size_of::<u64>())
+    };
+    let buffer = device.upload(&(0..=MOST_TURNS).flat_map(table).collect::<Vec<_>>())?;
+    Ok(Stored { spec: spec.clone(), buffer, copies: u64::from(MOST_TURNS) + 1, stride_bytes })
 }
 
 fn upload(device: &Device, spec: &Spec, lists: &[Vec<i32>]) -> Result<Stored, Failure> {
     let stride = lists.iter().map(Vec::len).max().unwrap_or(0).max(1).next_multiple_of(ALIGNMENT as usize);
     let padded = lists.iter().flat_map(|list| list.iter().copied().chain(std::iter::repeat(0)).take(stride));
     let buffer = match spec.dtype {
-        Dtype::I64 => device.upload(&padded.map(i64::from).collect::<Vec<_>>()),
+        Dtype::I64 | Dtype::U64 => device.upload(&padded.map(i64::from).collect::<Vec<_>>()),
         Dtype::F32 => device.upload(&padded.map(|value| value as f32).collect::<Vec<_>>()),
         _ => device.upload(&padded.collect::<Vec<_>>()),
     }?;

@@ -4,8 +4,6 @@ mod driver;
 mod launch;
 mod memory;
 mod reference;
-pub(crate) mod runtime;
-mod tensor_map;
 mod timer;
 
 use std::io::{self, BufRead, Write};
@@ -13,13 +11,14 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{process, thread};
 
-use driver::{Device, Failure};
+use driver::Device;
 use launch::Kernels;
 use memory::Memory;
 use reference::References;
+use tiletune_launch::driver::{Failure, devices};
 
+use crate::child::{Link, NoAnswer};
 use crate::protocol::{Ask, Reply, VERSION};
-use crate::worker::{Link, Silence};
 
 /// Answers a parent on standard input and output: the whole of a worker executable.
 ///
@@ -58,7 +57,7 @@ impl Server {
 
     fn attempt(&mut self, ask: &Ask) -> Result<Reply, Failure> {
         let opened = match (ask, &mut self.0) {
-            (Ask::Devices, _) => return Ok(Reply::Devices { version: VERSION.into(), devices: driver::devices()? }),
+            (Ask::Devices, _) => return Ok(Reply::Devices { version: VERSION.into(), devices: devices()? }),
             (Ask::Open { ordinal, harness, seed }, opened) => {
                 let device = Device::open(*ordinal, harness)?;
                 let (memory, references) = (Memory::new(*seed), References::new()?);
@@ -78,7 +77,7 @@ impl Server {
                 return Ok(Reply::Cleared { free_bytes: device.free_bytes()? });
             }
             Ask::Tensor { spec, lists } => memory.make(device, spec, lists)?,
-            Ask::Reference(reference) => references.compute(device, memory, reference)?,
+            Ask::Reference(reference) => references.compute(device, memory, kernels, reference)?,
             Ask::Measure(measure) => {
                 return Ok(Reply::Measured(timer::measure(device, memory, references, kernels, measure)?));
             }
@@ -89,7 +88,7 @@ impl Server {
 }
 
 impl Link for Server {
-    fn ask(&mut self, ask: &Ask, _: Duration) -> Result<Reply, Silence> {
+    fn ask(&mut self, ask: &Ask, _: Duration) -> Result<Reply, NoAnswer> {
         Ok(self.answer(ask))
     }
 }

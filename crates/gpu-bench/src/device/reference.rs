@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 use std::iter::repeat;
 
-use super::driver::{Arguments, Buffer, Device, Failure};
-use super::memory::Memory;
-use crate::protocol::{Comparison, Reference};
-use crate::tensor::Contents;
+use tiletune_launch::driver::Failure;
+use tiletune_launch::tensor::{Contents, Spec};
+
+use super::driver::{Arguments, Buffer, Device};
+use super::launch::Kernels;
+use super::memory::{Memory, Stored};
+use crate::protocol::{Comparison, Launch, Reference, Value};
 use crate::{Dtype, Matrix};
 
 /// The relative error, in the Frobenius norm, that an output may have. Rounding to bfloat16 alone gives 0.0017.
@@ -71,6 +74,20 @@ fn operand(memory: &Memory, matrix: &Matrix<String>) -> Result<Operand, Failure>
     })
 }
 
+/// Kernels may have changed its operands in place.
+fn run_formula(device: &Device, memory: &Memory, kernels: &mut Kernels, launch: &Launch) -> Result<(), Failure> {
+    for value in &launch.values {
+        if let Value::Native(value) = value
+            && let Some(name) = value.data()
+            && let spec @ Spec { contents: Contents::Random(_) | Contents::Output, .. } = &memory.get(name)?.spec
+        {
+            memory.reset(device, name, spec.len)?;
+        }
+    }
+    kernels.load(std::iter::once(launch))?;
+    kernels.enqueue(device, memory, std::slice::from_ref(launch), 0..1)
+}
+
 impl References {
     pub fn new() -> Result<Self, Failure> {
         Ok(Self { expected: HashMap::new(), totals: Buffer::new(64)? })
@@ -80,15 +97,27 @@ impl References {
         self.expected.clear();
     }
 
-    pub fn compute(&mut self, device: &Device, memory: &Memory, reference: &Reference) -> Result<(), Failure> {
+    pub fn compute(
+        &mut self,
+        device: &Device,
+        memory: &Memory,
+        kernels: &mut Kernels,
+        reference: &Reference,
+    ) -> Result<(), Failure> {
         let count = u64::from(reference.rows) * u64::from(reference.width);
         let values = Buffer::new(4 * count)?;
+        let start_from = |stored: &Stored| {
+            let from = Arguments::default().with(stored.address(0)).with(stored.spec.dtype as u32);
+            device.launch_harness("widen", device.full_grid(), from.with(count).with(values.address()))
+        };
         let output = memory.get(&reference.output)?;
         let accumulates = output.spec.contents != Contents::Output;
-        if accumulates {
+        if let Some(launch) = &reference.formula {
+            run_formula(device, memory, kernels, launch)?;
+            start_from(memory.get(&reference.input.values)?)?;
+        } else if accumulates {
             memory.reset(device, &reference.output, count)?;
-            let before = Arguments::default().with(output.address(0)).with(output.spec.dtype as u32);
-            device.chore("widen", device.full_grid(), before.with(count).with(values.address()))?;
+            start_from(output)?;
         } else {
             device.set_bytes(&values, 4 * count, 0xff)?;
         }
@@ -125,7 +154,7 @@ impl References {
                 .with(reference.width)
                 .with(u32::from(accumulates))
                 .with(half);
-            device.chore("multiply", grid, arguments)?;
+            device.launch_harness("multiply", grid, arguments)?;
             device.synchronize()?;
         }
         self.expected.insert(reference.name.clone(), Expected { values, rows: reference.rows, width: reference.width });
@@ -152,7 +181,11 @@ impl References {
             .with(self.totals.address());
         let across = expected.width.div_ceil(1024);
         device.set_bytes(&self.totals, self.totals.bytes(), 0)?;
-        device.chore("compare", [across, expected.rows.min(device.full_grid()[0].div_ceil(across))], arguments)?;
+        device.launch_harness(
+            "compare",
+            [across, expected.rows.min(device.full_grid()[0].div_ceil(across))],
+            arguments,
+        )?;
         Ok(verdict(device.download(&self.totals)?.map(f64::from)))
     }
 }

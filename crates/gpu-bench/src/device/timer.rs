@@ -1,14 +1,15 @@
-//! The sampling loop: check each entrant once, then time the survivors in turn.
+//! The sampling loop: check each candidate once, then time the survivors in turn.
 
 use std::time::Duration;
 
+use tiletune_launch::driver::Failure;
 use tiletune_tune::Timing;
 
-use super::driver::{Device, Failure, Graph};
+use super::driver::{Device, Graph};
 use super::launch::Kernels;
 use super::memory::Memory;
 use super::reference::References;
-use crate::protocol::{Entrant, Measure, Reading};
+use crate::protocol::{Candidate, Measure, Reading};
 
 /// A kernel shorter than this gets an untimed launch ahead of each sample, which loads its code and its activations as
 /// a server's earlier layers would have.
@@ -30,12 +31,12 @@ pub fn measure(
     kernels: &mut Kernels,
     measure: &Measure,
 ) -> Result<Vec<Reading>, Failure> {
-    kernels.load(measure.entrants.iter().flat_map(|entrant| &entrant.launches))?;
+    kernels.load(measure.candidates.iter().flat_map(|candidate| &candidate.launches))?;
     let timer = Timer { device, memory, references, kernels, rests: measure.rests };
     let mut readings = Vec::new();
     let mut running = Vec::new();
-    for (index, entrant) in measure.entrants.iter().enumerate() {
-        let mut reading = match timer.checked_launch(entrant) {
+    for (index, candidate) in measure.candidates.iter().enumerate() {
+        let mut reading = match timer.checked_launch(candidate) {
             Err(failure) if failure.refusal => Reading::Refused(failure.to_string()),
             reading => reading?,
         };
@@ -43,7 +44,7 @@ pub fn measure(
             let first_us = samples_us[0];
             if measure.turns * measure.rounds > 1 && measure.drop_above_us.is_none_or(|bar| first_us <= bar) {
                 samples_us.clear();
-                running.push((index, timer.graph(entrant, measure.turns, first_us < WARM_UP_BELOW_US)?));
+                running.push((index, timer.graph(candidate, measure.turns, first_us < WARM_UP_BELOW_US)?));
             }
         }
         readings.push(reading);
@@ -90,25 +91,25 @@ impl Timer<'_> {
         Ok(time_us)
     }
 
-    fn graph(&self, entrant: &Entrant, turns: u32, warm_up: bool) -> Result<Graph, Failure> {
-        let enqueue = |turns| self.kernels.enqueue(self.device, self.memory, &entrant.launches, turns);
+    fn graph(&self, candidate: &Candidate, turns: u32, warm_up: bool) -> Result<Graph, Failure> {
+        let enqueue = |turns| self.kernels.enqueue(self.device, self.memory, &candidate.launches, turns);
         self.device.timed_graph(|| enqueue(turns..turns + u32::from(warm_up)), || enqueue(0..turns))
     }
 
     /// One launch onto poisoned outputs, timed and compared with the reference.
-    fn checked_launch(&self, entrant: &Entrant) -> Result<Reading, Failure> {
-        for (name, len) in &entrant.written {
+    fn checked_launch(&self, candidate: &Candidate) -> Result<Reading, Failure> {
+        for (name, len) in &candidate.written {
             self.memory.reset(self.device, name, *len)?;
         }
-        let first_us = self.time(&self.graph(entrant, 1, false)?)?;
+        let first_us = self.time(&self.graph(candidate, 1, false)?)?;
         let mut error = 0.0_f64;
-        for check in &entrant.checks {
+        for check in &candidate.checks {
             match self.references.compare(self.device, self.memory, check)? {
                 Ok(its_error) => error = error.max(its_error),
                 Err(reason) => return Ok(Reading::Wrong(reason)),
             }
         }
-        let (registers, local_bytes) = self.kernels.resources(&entrant.launches)?;
+        let (registers, local_bytes) = self.kernels.resources(&candidate.launches)?;
         Ok(Reading::Timed { samples_us: vec![first_us], error, registers, local_bytes })
     }
 }

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 use serde_json::json;
+use tiletune_launch::{Parameter, Usual};
 
-use super::Parameter;
 use crate::protocol::Value;
 use crate::{Arg, Call, Dtype, Error, Target};
 
@@ -35,13 +35,19 @@ enum Binding {
 /// The compile job and the run-time arguments. Unless `exact`, varying arguments do not shape the binary.
 pub fn bind(target: &Target, call: &Call, exact: bool) -> Result<(Job, Vec<Value>), Error> {
     let function = call.function;
-    let parameters = target.functions.get(function);
+    let parameters = target.parameters(function);
     let parameters = parameters.ok_or_else(|| Error::Kernel(format!("this release has no kernel {function}")))?;
     let mut values = Vec::new();
-    let bindings = parameters.iter().map(|parameter| match call.get(&parameter.name) {
-        Some(arg) => Ok(bind_one(parameter, arg, exact, &mut values)),
-        None if parameter.has_default => Ok(Binding::Default {}),
-        None => Err(Error::Kernel(format!(
+    let bindings = parameters.iter().map(|parameter| match (call.get(&parameter.name), &parameter.usual) {
+        (Some(arg), _) => Ok(bind_one(parameter, arg, exact, &mut values)),
+        (None, Some(Usual { value })) if parameter.constant || value.is_null() => {
+            Ok(Binding::Constant { value: value.clone() })
+        }
+        (None, Some(Usual { value })) if value.is_i64() => {
+            Ok(bind_one(parameter, &Arg::Int(value.as_i64().unwrap_or_default()), exact, &mut values))
+        }
+        _ if parameter.has_default => Ok(Binding::Default {}),
+        _ => Err(Error::Kernel(format!(
             "this release's {function} has a parameter `{}` that tiletune does not know; \
              update tiletune, or point --engine-path at a supported release",
             parameter.name
@@ -57,7 +63,6 @@ fn bind_one(parameter: &Parameter, arg: &Arg, exact: bool, values: &mut Vec<Valu
     let constant = |value| Binding::Constant { value };
     let hinted = !parameter.plain && !parameter.unaligned;
     let (value, r#type, aligned) = match arg {
-        Arg::None | Arg::Native(_) => return constant(json!(null)),
         Arg::Bool(on) => return constant(json!(on)),
         Arg::VaryingBool(on) => return constant(json!(*on && exact)),
         Arg::Dtype(Dtype::Fp8) => return constant(json!("float8e4nv")),
@@ -71,29 +76,20 @@ fn bind_one(parameter: &Parameter, arg: &Arg, exact: bool, values: &mut Vec<Valu
             let width = if i32::try_from(number).is_ok() { "i32" } else { "i64" };
             (Value::Int(number), width.to_owned(), hinted && specialised && number % 16 == 0)
         }
+        Arg::Float(number) if parameter.constant => return constant(json!(number)),
+        Arg::Float(number) => (Value::Int(number.to_bits().into()), "fp32".to_owned(), false),
         Arg::Tensor(tensor) => {
-            (Value::Pointer(tensor.spec.name.clone()), format!("*{}", signature_name(tensor.dtype())), hinted)
+            (Value::Pointer(tensor.spec.name.clone()), format!("*{}", tensor.dtype().triton_name()), hinted)
         }
         Arg::Descriptor { tensor, shape, block } => {
             let value = Value::Descriptor { tensor: tensor.spec.name.clone(), shape: shape.clone() };
-            (value, format!("tensordesc<{}{block:?}>", signature_name(tensor.dtype())), false)
+            (value, format!("tensordesc<{}{block:?}>", tensor.dtype().triton_name()), false)
         }
+        // `None`, and what only a native kernel takes.
+        _ => return constant(json!(null)),
     };
     values.push(value);
     Binding::RunTime { r#type, aligned }
-}
-
-fn signature_name(dtype: Dtype) -> &'static str {
-    match dtype {
-        Dtype::Bf16 => "bf16",
-        Dtype::F16 => "fp16",
-        Dtype::F32 => "fp32",
-        Dtype::Fp8 => "fp8e4nv",
-        Dtype::I8 => "i8",
-        Dtype::U8 => "u8",
-        Dtype::I32 => "i32",
-        Dtype::I64 => "i64",
-    }
 }
 
 #[cfg(test)]
@@ -104,7 +100,7 @@ mod tests {
 
     fn target(parameter: Parameter) -> Target {
         let functions = [("kernel".to_owned(), vec![Parameter { name: "x".into(), ..parameter }])].into();
-        Target { functions, ..Target::new(GpuLimits::h100()) }
+        Target::of_release(GpuLimits::h100(), functions, None)
     }
 
     fn bound(parameter: Parameter, arg: Arg, exact: bool) -> (String, usize) {
@@ -126,10 +122,33 @@ mod tests {
     }
 
     #[test]
+    fn a_float_is_passed_as_its_bits_and_never_specialised() {
+        let call = Call::new("kernel", [1; 3]).arg("x", 1.0_f32);
+        let (job, values) = bind(&target(Parameter::default()), &call, true).unwrap();
+        assert_eq!(
+            (json!(job.bindings[0]), values),
+            (json!({"type": "fp32", "aligned": false}), vec![Value::Int(0x3f80_0000)])
+        );
+        let constant = Parameter { constant: true, ..Parameter::default() };
+        assert_eq!(bound(constant, Arg::Float(0.5), true), (r#"{"value":0.5}"#.into(), 0));
+    }
+
+    #[test]
     fn one_binary_serves_every_batch_size_until_the_final() {
         let at = |batch_size, exact| bound(Parameter::default(), Arg::Varying(batch_size), exact);
         assert!(at(1, false) == at(24, false) && at(24, false) == at(4096, false));
         assert!(at(1, true) != at(24, true) && at(24, true) != at(4096, true));
+    }
+
+    #[test]
+    fn an_unknown_parameter_takes_what_its_launcher_gives() {
+        let bound = |constant, value| {
+            let parameter = Parameter { constant, usual: Some(Usual { value }), ..Parameter::default() };
+            json!(bind(&target(parameter), &Call::new("kernel", [1; 3]), true).unwrap().0.bindings[0])
+        };
+        assert_eq!(bound(true, json!(false)), json!({"value": false}));
+        assert_eq!(bound(false, json!(null)), json!({"value": null}));
+        assert_eq!(bound(false, json!(0)), json!({"type": "i32", "aligned": true}));
     }
 
     #[test]

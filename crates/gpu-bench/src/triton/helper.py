@@ -1,9 +1,9 @@
-"""The only Python in tiletune: finds an engine's Triton kernels and compiles them.
+"""Finds an engine's Triton kernels and compiles them.
 
 It imports neither torch nor the engine, and needs no GPU. Each command answers in JSON lines on standard output.
 
     probe                          what is installed beside this interpreter
-    lift FOLDER FILE NAME...       the source and parameters of kernels, without importing Triton
+    lift FOLDER FILES NAME...      the source and parameters of kernels, and what their launchers do with an entry
     serve                          compile jobs from standard input until it closes
 """
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import ast
 import importlib.util
+import itertools
 import json
 import os
 import re
@@ -53,13 +54,46 @@ def jit_decorator(node: ast.stmt) -> ast.expr | None:
     return None
 
 
+def names(node: ast.AST, context: type = ast.Load) -> set[str]:
+    return {n.id for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, context)}
+
+
+def evaluate(node: ast.expr, known: Json) -> list[Json]:
+    """The value of plain logic on constants and `known` names, as a list of one; empty for anything else."""
+    plain = (ast.Constant, ast.Name, ast.BoolOp, ast.UnaryOp, ast.Compare, ast.IfExp)
+    if not names(node) <= set(known) or any(
+        isinstance(n, ast.expr) and not isinstance(n, plain) for n in ast.walk(node)
+    ):
+        return []
+    try:
+        value = eval(compile(ast.Expression(node), "launcher", "eval"), {"__builtins__": {}}, known)
+    except TypeError:
+        return []
+    return [{"value": value}] if value is None or isinstance(value, (int, float)) else []
+
+
+def defaults(launcher: ast.FunctionDef) -> Json:
+    """The values of a function's optional parameters, unless its body changes them."""
+    arguments, changed = launcher.args, names(launcher, ast.Store)
+    pairs = [*zip(reversed(arguments.args), reversed(arguments.defaults))]
+    pairs += [(name, node) for name, node in zip(arguments.kwonlyargs, arguments.kw_defaults) if node]
+    return {a.arg: found["value"] for a, node in pairs if a.arg not in changed for found in evaluate(node, {})}
+
+
+def popped(text: str) -> Iterator[Json]:
+    """The keys that some code takes out of an entry before a launch, and whether that is a `_down` file's entry."""
+    for entry, key in re.findall(r"^[^#\n]*?(\w*config\w*)\.pop\(\s*['\"]([A-Z_0-9]+)['\"]", text, re.MULTILINE):
+        yield {"key": key, "down": "down" in entry}
+
+
 class Source:
     """One file of an engine, as text."""
 
     def __init__(self, path: Path, package: Path) -> None:
         self.path, self.package = path, package
         text = path.read_text("utf-8")
-        self.lines, self.body = text.split("\n"), ast.parse(text).body
+        self.lines, self.tree = text.split("\n"), ast.parse(text)
+        self.body = self.tree.body
         self.kernels = {n.name: n for n in self.body if isinstance(n, ast.FunctionDef) and jit_decorator(n)}
 
     def text(self, node: ast.stmt | ast.expr) -> str:
@@ -82,8 +116,7 @@ class Source:
         decorator = kernel and jit_decorator(kernel)
         if kernel and decorator:
             lifted[name] = f"{self.text(decorator)}\n{self.text(kernel)}"
-            used = {n.id for n in ast.walk(kernel) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-            for other in sorted(used):
+            for other in sorted(names(kernel)):
                 self.collect(other, lifted)
             return
         for node in self.body:
@@ -94,8 +127,32 @@ class Source:
                 if re.match(rf"{name}\b.*tl\.constexpr", self.text(node)):
                     lifted[name] = self.text(node)
 
+    def launches(self, name: str) -> Iterator[tuple[ast.FunctionDef, ast.Call]]:
+        """Each `kernel[grid](...)` that may launch this kernel, under its own name or another, and its function."""
+        functions = {n.name: n for n in ast.walk(self.tree) if isinstance(n, ast.FunctionDef) and not jit_decorator(n)}
+        # A launcher may get its kernel from a function that chooses one.
+        users = {name} | {function.name for function in functions.values() if name in names(function)}
+        for launcher in (function for function in functions.values() if users & names(function)):
+            for call in ast.walk(launcher):
+                if isinstance(call, ast.Call) and isinstance(call.func, ast.Subscript):
+                    callee = ast.unparse(call.func.value)
+                    if callee == name or callee in names(launcher, ast.Store):
+                        yield launcher, call
+
+    def given(self, name: str) -> dict[str, list[Json]]:
+        """The parameters that every launch gives a value, each with its usual one if that can be read."""
+        order = [argument.arg for argument in self.kernels[name].args.args]
+        sites = []
+        for launcher, call in self.launches(name):
+            placed = itertools.takewhile(lambda node: not isinstance(node, ast.Starred), call.args)
+            arguments = {**dict(zip(order, placed)), **{k.arg: k.value for k in call.keywords if k.arg}}
+            known = defaults(launcher)
+            sites.append({parameter: evaluate(node, known) for parameter, node in arguments.items()})
+        common = [parameter for parameter in order if sites and all(parameter in site for site in sites)]
+        return {p: sites[0][p] if all(site[p] == sites[0][p] for site in sites) else [] for p in common}
+
     def parameters(self, name: str) -> list[Json]:
-        kernel = self.kernels[name]
+        kernel, given = self.kernels[name], self.given(name)
         decorator = jit_decorator(kernel)
         keywords = decorator.keywords if isinstance(decorator, ast.Call) else []
         options = {k.arg: ast.literal_eval(k.value) for k in keywords if (k.arg or "").startswith("do_not_specialize")}
@@ -108,32 +165,36 @@ class Source:
                 "plain": argument.arg in plain or index in plain,
                 "unaligned": argument.arg in unaligned or index in unaligned,
                 "has_default": index >= first_default,
+                "given": argument.arg in given,
+                "usual": next(iter(given.get(argument.arg, [])), None),
             }
             for index, argument in enumerate(kernel.args.args)
         ]
 
 
-def python_files(package: Path, usual_name: str) -> Iterator[Path]:
-    """Every file of the package, those with the kernel's usual file name first."""
-    paths = sorted(Path(folder, file) for folder, _, files in os.walk(package) for file in files)
-    yield from (path for path in paths if path.name == usual_name)
-    yield from (path for path in paths if path.name != usual_name and path.suffix == ".py")
+def lift(package: Path, usual_names: list[str], wanted: list[str]) -> Json:
+    """Lifts the first of `wanted`, and those of the others that stand in the same file.
 
-
-def lift(package: Path, usual_name: str, names: list[str]) -> Json:
-    """Lifts the first of `names`, and those of the others that stand in the same file."""
-    for path in python_files(package, usual_name):
-        if f"def {names[0]}(".encode() in path.read_bytes() and names[0] in (source := Source(path, package)).kernels:
-            found = [name for name in names if name in source.kernels]
+    That file is sought under the first of `usual_names`, and then under any name. Files with the other names may call
+    its launchers.
+    """
+    paths = sorted(Path(folder, file) for folder, _, files in os.walk(package) for file in files if file[-3:] == ".py")
+    for path in sorted(paths, key=lambda path: path.name != usual_names[0]):
+        if f"def {wanted[0]}(".encode() in path.read_bytes() and wanted[0] in (source := Source(path, package)).kernels:
+            found = [name for name in wanted if name in source.kernels]
             lifted: dict[str, str] = {}
             for name in found:
                 source.collect(name, lifted)
             parts = sorted(lifted.values(), key=lambda part: part.startswith("@"))
+            launchers = {launcher.name: launcher for name in found for launcher, _ in source.launches(name)}
+            callers = (other.read_text("utf-8") for other in paths if other.name in usual_names[1:] and other != path)
+            texts = [*map(source.text, launchers.values()), *(t for t in callers if any(n in t for n in launchers))]
             return {
                 "source": "\n\n\n".join(["import triton\nimport triton.language as tl", *parts]) + "\n",
                 "functions": {name: source.parameters(name) for name in found},
+                "popped": [key for text in texts for key in popped(text)] if launchers else None,
             }
-    return {"error": f"no Triton kernel named {names[0]} under {package}"}
+    return {"error": f"no Triton kernel named {wanted[0]} under {package}"}
 
 
 def end_with_parent(scratch: str) -> None:
@@ -202,6 +263,10 @@ def compile_job(module: ModuleType, job: Json, cubin: Path) -> Json:
     }
 
 
+# How ptxas and LLVM fail when they are killed, or run out of memory or disk.
+SHORTAGE = re.compile(r"error code (-9|-15|137)\b|bad_alloc|[Oo]ut of memory|Memory allocation|No space left")
+
+
 def describe(error: BaseException) -> str:
     """The root cause in one line. Triton's own messages run to pages."""
     while error.__cause__:
@@ -243,7 +308,7 @@ def serve() -> None:
         except (OSError, MemoryError) as error:
             reply = {"error": describe(error), "passing": True}
         except Exception as error:
-            reply = {"error": describe(error)}
+            reply = {"error": describe(error), "passing": bool(SHORTAGE.search(f"{error} {error.__cause__}"))}
         shutil.rmtree(scratch / "cache", ignore_errors=True)
         print(json.dumps({**reply, "compile_s": time.monotonic() - start}), file=replies)
 
@@ -252,7 +317,7 @@ def main(arguments: list[str]) -> None:
     if arguments[0] == "serve":
         serve()
     elif arguments[0] == "lift":
-        print(json.dumps(lift(Path(arguments[1]), arguments[2], arguments[3:])))
+        print(json.dumps(lift(Path(arguments[1]), arguments[2].split(","), arguments[3:])))
     else:
         print(json.dumps(probe()))
 

@@ -10,11 +10,13 @@ use std::process::{Command, Stdio};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tiletune_launch::{Language, Parameter, Popped, cache};
+use tiletune_space::GpuLimits;
+
+use crate::{Error, Source, Target};
 
 pub(crate) use bind::{Job, bind};
-pub(crate) use process::{Answer, Process};
-
-use crate::{Error, cache};
+pub(crate) use process::Process;
 
 const HELPER: &str = include_str!("helper.py");
 
@@ -39,18 +41,14 @@ struct Installed {
 pub(crate) struct Lifted {
     pub source: String,
     pub functions: BTreeMap<String, Vec<Parameter>>,
+    /// `None` if no launcher was found.
+    pub popped: Option<Vec<Popped>>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-pub(crate) struct Parameter {
-    pub name: String,
-    /// Annotated `tl.constexpr`.
-    pub constant: bool,
-    /// Listed in `do_not_specialize`.
-    pub plain: bool,
-    /// Listed in `do_not_specialize_on_alignment`.
-    pub unaligned: bool,
-    pub has_default: bool,
+impl Lifted {
+    pub fn target(&self, gpu: &GpuLimits) -> Target {
+        Target::of_release(gpu.clone(), self.functions.clone(), self.popped.clone())
+    }
 }
 
 impl Python {
@@ -85,6 +83,14 @@ impl Python {
         self.installed.packages.get(name).map(PathBuf::as_path)
     }
 
+    /// A kernel's signature and its launcher's habits, as the engine's folder `package` has them. It needs no Triton.
+    pub fn target(&self, package: &Path, source: Source, gpu: &GpuLimits) -> Result<Target, Error> {
+        match source.language() {
+            Language::Triton { usual_file, functions } => Ok(self.lift(package, usual_file, functions)?.target(gpu)),
+            Language::Cuda(_) => Ok(Target::new(gpu.clone())),
+        }
+    }
+
     pub(crate) fn search_path(&self) -> &[PathBuf] {
         &self.installed.search_path
     }
@@ -110,7 +116,7 @@ impl Python {
         command
     }
 
-    fn cannot_run(&self, cause: impl std::fmt::Display) -> Error {
+    pub(crate) fn cannot_run(&self, cause: impl std::fmt::Display) -> Error {
         let python = self.executable.display();
         Error::Toolchain(format!("cannot run {python}: {cause}; name the engine's Python with --python"))
     }

@@ -5,25 +5,16 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::json;
+use tiletune_launch::cache::{Answer, Binary};
 
 use super::{Job, Python};
 use crate::Error;
-use crate::cache::{Binary, Compiled};
-use crate::worker::{Child, Silence};
+use crate::child::{Child, NoAnswer};
 
 /// Importing Triton from a cold network disk can take this long.
 const START_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct Process(Child);
-
-pub enum Answer {
-    /// What this job always gives, and the cubin if it compiled.
-    Lasting(Compiled, Vec<u8>),
-    /// The process died or ran out of something. It should be replaced.
-    Died(String),
-    /// It is still compiling. Dropping the process ends that.
-    Late,
-}
 
 #[derive(Deserialize)]
 #[serde(untagged)]
@@ -50,7 +41,7 @@ impl Process {
                 python.executable.display()
             ))),
             Ok(_) => Ok(Self(child)),
-            Err(silence) => Err(python.cannot_run(silence)),
+            Err(failure) => Err(python.cannot_run(failure)),
         }
     }
 
@@ -69,8 +60,8 @@ impl Process {
             Ok(Reply::Failed { error, passing: false }) => Answer::Lasting(Err(error), Vec::new()),
             Ok(Reply::Failed { error, .. }) => Answer::Died(error),
             Ok(Reply::Ready {}) => Answer::Died("the compiler's answer was not understood".into()),
-            Err(Silence::Late) => Answer::Late,
-            Err(silence) => Answer::Died(format!("the compiler crashed: {silence}")),
+            Err(NoAnswer::Late) => Answer::Late,
+            Err(failure) => Answer::Died(format!("the compiler crashed: {failure}")),
         }
     }
 }

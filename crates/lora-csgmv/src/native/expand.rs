@@ -1,8 +1,8 @@
 //! Expand, a stream over the output: `kernels/lora/expand.cu`.
 
 use serde::{Deserialize, Serialize};
-use tiletune_gpu_bench::native::{self, Build, Value};
-use tiletune_gpu_bench::{Call, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::native::{self, Build, Value};
+use tiletune_launch::{Call, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Estimate, GpuLimits, Rejection, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout};
 

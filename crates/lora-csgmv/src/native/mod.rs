@@ -8,8 +8,8 @@ mod shrink;
 
 pub use expand::{ExpandTile, NativeExpand};
 pub use shrink::NativeShrink;
-use tiletune_gpu_bench::native::{Build, Value};
-use tiletune_gpu_bench::{Dtype, Tensor};
+use tiletune_launch::native::{Build, Value};
+use tiletune_launch::{Dtype, Tensor};
 use tiletune_space::{GpuLimits, Rejection};
 use tiletune_tunecfg::FileName;
 
@@ -156,7 +156,7 @@ fn operands(data: &Data, tokens: u32) -> Operands<&Tensor> {
 
 #[cfg(test)]
 mod tests {
-    use tiletune_gpu_bench::{Kernel, Target};
+    use tiletune_launch::{Kernel, Target};
     use tiletune_tunecfg::Layout;
 
     use super::*;

@@ -1,7 +1,7 @@
 //! Shrink on the GEMM core: `kernels/lora/shrink.cu`.
 
-use tiletune_gpu_bench::native::{self, Build, Gemm, Value};
-use tiletune_gpu_bench::{Call, Kernel, Plan, Source, Target, Work};
+use tiletune_launch::native::{self, Build, Gemm, Value};
+use tiletune_launch::{Call, Kernel, Plan, Source, Target, Work};
 use tiletune_space::{Cluster, GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout};
 

@@ -46,7 +46,7 @@ fields! {
     GROUPED_FALCON = "new_decoder_architecture";
     GROUPED_CHATGLM = "multi_query_attention";
     ATTENTION_TYPE = "attn_config.attn_type";
-    OUTPUT_GATE = "attn_output_gate";
+    OUTPUT_GATE = "attn_output_gate" | "use_gated_attention";
     SLIDING_HEADS = "swa_num_attention_heads" | "attention_other_setting.num_attention_heads";
     SLIDING_KV_HEADS = "swa_num_key_value_heads" | "attention_other_setting.num_attention_groups";
     SLIDING_HEAD_DIM = "swa_head_dim" | "attention_other_setting.head_dim";
@@ -60,11 +60,16 @@ fields! {
     KV_RANK = "kv_lora_rank";
     Q_RANK = "q_lora_rank";
     O_RANK = "o_lora_rank";
+    O_GROUPS = "o_groups";
     NOPE_DIM = "qk_nope_head_dim";
     ROPE_DIM = "qk_rope_head_dim";
     SHARED_Q_RANK = "share_q_dim";
-    INDEX_HEADS = "index_n_heads";
-    INDEX_DIM = "index_head_dim";
+    INDEX_HEADS = "index_n_heads" | "dsa.index_n_heads";
+    INDEX_DIM = "index_head_dim" | "dsa.index_head_dim";
+    INDEX_INTERLEAVED = "indexer_rope_interleave";
+    INDEX_FUSED_ROPE = "index_fused_neox_rope";
+    INDEX_KEY_PLAIN = "index_wk_unquantized";
+    COMPRESS_RATIO = "compress_ratios";
 
     // Dense MLPs.
     INTERMEDIATE("--intermediate-size") = "intermediate_size" | "ffn_hidden_size" | "n_inner" | "ffn_dim" | "d_ff"
@@ -88,8 +93,12 @@ fields! {
         | "moe_num_active_primary_experts" | "ffn_config.moe_top_k" | "moe.num_experts_per_tok";
     EXPERT_WIDTH("--moe-intermediate-size") = "moe_intermediate_size" | "expert_intermediate_size"
         | "expert_ffn_hidden_size" | "moe_ffn_hidden_size" | "expert_hidden_dim" | "moe_inter_dim"
-        | "moe.expert_hidden_dim";
-    LATENT = "moe_latent_size" | "routed_expert_hidden_size";
+        | "moe_expert_inner_dim" | "moe.expert_hidden_dim";
+    LATENT = "moe_latent_size" | "routed_expert_hidden_size" | "moe_hidden_size";
+    LEAST_EXPERT_WIDTH = "min_moe_intermediate_per_partition";
+    CLAMP = "swiglu_limit" | "swiglu_limits" | "moe_swiglu_limit" | "expert_swiglu_limit_list"
+        | "activation_clamp_value";
+    SHARED_CLAMP = "share_expert_swiglu_limit_list";
     RENORMALIZE = "norm_topk_prob" | "norm_expert_weight" | "route_norm" | "moe_renormalize"
         | "ffn_config.moe_normalize_expert_weights";
     SHARED_EXPERTS = "n_shared_experts" | "num_shared_experts" | "num_shared_expert" | "moe_num_shared_experts"
@@ -107,10 +116,10 @@ fields! {
     MOE_LAYERS = "moe_layers" | "moe_layers_enum";
     DENSE_LAYERS = "mlp_only_layers";
     FIRST_MOE_LAYER = "first_k_dense_replace" | "num_dense_layers" | "n_dense_layers" | "moe_layer_start_index"
-        | "moe_layer_num_skipped" | "moe.first_k_dense_replace";
+        | "moe_layer_num_skipped" | "dense_mlp_idx" | "moe.first_k_dense_replace";
     LAST_MOE_LAYER = "moe_layer_end_index";
     MOE_STEP = "decoder_sparse_step" | "interleave_moe_layer_step" | "moe_layer_interval" | "moe_layer_frequency";
-    MOE_PERIOD = "moe_layer_freq" | "expert_layer_period";
+    MOE_PERIOD = "moe_layer_freq" | "expert_layer_period" | "moe.route_every_n";
     MOE_OFFSET = "expert_layer_offset";
 
     // Which layers have attention, in hybrids.
@@ -128,6 +137,8 @@ fields! {
     GDN_KEY_DIM = "linear_key_head_dim";
     GDN_VALUE_HEADS = "linear_num_value_heads";
     GDN_VALUE_DIM = "linear_value_head_dim";
+    KDA_HEADS = "linear_attn_config.num_heads" | "linear_num_heads";
+    KDA_HEAD_DIM = "linear_attn_config.head_dim" | "linear_head_dim";
     MAMBA_STATE = "ssm_state_size" | "mamba_d_state" | "mamba_state_dim" | "state_size";
     MAMBA_HEADS = "mamba_num_heads" | "mamba_n_heads" | "n_mamba_heads" | "num_heads";
     MAMBA_HEAD_DIM = "mamba_head_dim" | "mamba_d_head" | "mamba_headdim";
@@ -142,6 +153,10 @@ fields! {
     WIDTH_COUNTS_GATE = "intermediate_size_counts_gate";
     BLOCKS_PER_LAYER = "dense_blocks_per_layer";
     MAMBA_ONLY = "mamba_only";
+    KDA = "fused_delta_attention";
+    EXPERT_BIAS = "experts_have_bias";
+    EXPERT_ACTIVATION = "expert_activation";
+    EXPERT_COUNTS_GATE = "expert_size_counts_gate";
     FUSE_SHARED = "fuse_shared_experts";
     MOT = "mixture_of_transformers";
 }

@@ -16,7 +16,21 @@ pub(super) fn fields(family: &str) -> Option<Map<String, Value>> {
         "gemma3" | "gemma3text" => {
             json!({"gated_mlp": true, "head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4})
         }
-        "grok" | "grok1" => json!({"gated_mlp": true, "norm_topk_prob": false}),
+        "gemma4" | "gemma4text" => json!({"gated_mlp": true, "expert_activation": "gelu_tanh"}),
+        "grok" | "grok1" => json!({"gated_mlp": true, "norm_topk_prob": false, "expert_activation": "gelu"}),
+        "gptoss" => json!({"experts_have_bias": true, "expert_activation": "swigluoai"}),
+        "minimaxm3" | "minimaxm3sparse" => json!({"expert_activation": "swigluoai"}),
+        "minicpm5" | "minicpm5moe" => {
+            json!({"attn_output_gate": true, "head_dim": 128, "n_shared_experts": 1, "first_k_dense_replace": 1})
+        }
+        "musespark" | "musesparktext" => json!({"attn_output_gate": true}),
+        "kimilinear" | "kimik3" | "kimik31" => json!({"min_moe_intermediate_per_partition": 256}),
+        "zaya" => json!({"expert_size_counts_gate": true}),
+        "glm5next" | "glm5nexttext" => json!({
+            "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "v_head_dim": 256,
+            "fused_delta_attention": true, "linear_num_heads": 64, "linear_head_dim": 128, "full_attention_interval": 4,
+            "first_k_dense_replace": 3,
+        }),
         "qwen" => json!({"intermediate_size_counts_gate": true}),
         // As do the language sections of DeepSeek-VL2.
         "deepseekv2" => json!({

@@ -1,4 +1,5 @@
-//! A language model's fields: the user's overrides, over the config, over what its family implies.
+//! A language model's fields: the user's overrides, over what its tensors show, over the config, over what its family
+//! implies.
 
 pub(crate) mod fields;
 mod implied;
@@ -8,8 +9,8 @@ use serde_json::{Map, Value};
 
 use self::fields::Field;
 pub(crate) use self::view::View;
-use crate::error::{nearest, shorten};
-use crate::{Error, Overrides};
+use crate::Error;
+use crate::error::{hint, shorten};
 
 type Object = Map<String, Value>;
 
@@ -29,12 +30,14 @@ pub(crate) struct Config {
     /// The language model's section, then each object around it.
     levels: Vec<Object>,
     implied: Object,
+    /// For each layer, the fields that its tensors show.
+    measured: Vec<Object>,
 }
 
 impl Config {
-    pub(crate) fn new(model: String, top: Object, overrides: &Overrides) -> Result<Self, Error> {
-        let overrides = overrides.to_fields()?;
-        let mut config = Self { model, section: None, overrides, levels: vec![top], implied: Object::new() };
+    pub(crate) fn new(model: String, top: Object, overrides: Object) -> Result<Self, Error> {
+        let (implied, measured) = Default::default();
+        let mut config = Self { model, section: None, overrides, levels: vec![top], implied, measured };
         config.descend()?;
         let implied = config.families().find_map(|family| implied::fields(&family));
         config.implied = implied.unwrap_or_default();
@@ -86,11 +89,7 @@ impl Config {
         let known = || fields::ALL.iter().flat_map(|field| field.spellings).copied();
         let is_known = |name: &str| known().any(|known| known == name) || name.starts_with("quantization_config.");
         match self.overrides.keys().find(|name| !is_known(name) && at_path(&self.levels[0], name).is_none()) {
-            Some(name) => Err(Error::Usage(format!(
-                "--set {}: no such field; did you mean {}?",
-                shorten(name),
-                nearest(name, known())
-            ))),
+            Some(name) => Err(Error::Usage(format!("--set {}: no such field{}", shorten(name), hint(name, known())))),
             None => Ok(()),
         }
     }
@@ -101,6 +100,24 @@ impl Config {
             .flat_map(|level| [level.get(fields::MODEL_TYPE.name()).and_then(Value::as_str), class_name(level)])
             .flatten()
             .map(implied::family)
+    }
+
+    /// Whether one of the [`families`](Self::families) starts in one of these ways.
+    pub(crate) fn is_of(&self, starts: &[&str]) -> bool {
+        self.families().any(|family| starts.iter().any(|start| family.starts_with(start)))
+    }
+
+    /// Takes a layer's field from its tensors, unless the user has set it or one of the fields that it follows `from`.
+    pub(crate) fn measure(&mut self, layer: usize, field: Field, from: &[Field], value: impl Into<Value>) {
+        if !from.iter().chain([&field]).any(|&field| self.is_overridden(field)) {
+            self.measured.resize(self.measured.len().max(layer + 1), Object::new());
+            self.measured[layer].insert(field.name().into(), value.into());
+        }
+    }
+
+    /// Supplies a field that nothing else gives.
+    pub(crate) fn imply(&mut self, field: Field, value: impl Into<Value>) {
+        self.implied.entry(field.name()).or_insert(value.into());
     }
 
     /// The family of the class that an engine runs the language model with.
@@ -163,7 +180,14 @@ pub(crate) fn describes_a_model(top: &Object) -> bool {
 /// Whether a config states its quantisation, at any level.
 pub(crate) fn states_quantization(level: &Object) -> bool {
     let mut nested = LANGUAGE_KEYS.iter().filter_map(|key| level.get(*key)?.as_object());
-    first_stated([level], fields::QUANTIZATION).is_some() || nested.any(states_quantization)
+    // ModelOpt may leave the formats of a mixed checkpoint to its own file.
+    let is_whole = |stated: &Value| {
+        stated["quant_algo"] != "MIXED_PRECISION"
+            || stated["quantized_layers"].is_object()
+            || stated["quant_method"] == "fp8"
+    };
+    first_stated([level], fields::QUANTIZATION).is_some_and(|(_, stated)| is_whole(stated))
+        || nested.any(states_quantization)
 }
 
 fn has_hidden_size(level: &Object) -> bool {

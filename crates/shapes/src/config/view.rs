@@ -24,8 +24,18 @@ impl<'a> View<'a> {
         Self { layer: Some((index, layers)), ..self }
     }
 
+    /// The layer's index; 0 for the whole model.
+    pub(crate) fn index(self) -> usize {
+        self.layer.map_or(0, |(index, _)| index)
+    }
+
+    fn find(self, field: Field) -> Option<(&'static str, &'a Value)> {
+        let measured = self.layer.and_then(|(index, _)| self.config.measured.get(index)?.get(field.name()));
+        measured.map(|value| (field.name(), value)).or_else(|| self.config.find(field))
+    }
+
     pub(crate) fn has(self, field: Field) -> bool {
-        self.config.find(field).is_some()
+        self.find(field).is_some()
     }
 
     /// A size that must be given.
@@ -80,12 +90,12 @@ impl<'a> View<'a> {
 
     /// The field's items, if it is a list.
     pub(crate) fn list(self, field: Field) -> Option<&'a [Value]> {
-        self.config.find(field)?.1.as_array().map(Vec::as_slice)
+        self.find(field)?.1.as_array().map(Vec::as_slice)
     }
 
     /// Layer numbers, given as a list or as text with commas.
     pub(crate) fn indices(self, field: Field) -> Result<Option<Vec<u64>>, Error> {
-        let Some((_, value)) = self.config.find(field) else { return Ok(None) };
+        let Some((_, value)) = self.find(field) else { return Ok(None) };
         let indices: Option<Vec<u64>> = match value {
             Value::Array(items) => items.iter().map(Value::as_u64).collect(),
             Value::String(text) if text.len() <= MAX_TEXT_BYTES => {
@@ -105,7 +115,7 @@ impl<'a> View<'a> {
 
     /// The field's value. A list stands for its item for this layer, or for the one value that it repeats.
     pub(crate) fn scalar(self, field: Field) -> Result<Option<&'a Value>, Error> {
-        let value = match (self.config.find(field), self.layer) {
+        let value = match (self.find(field), self.layer) {
             (Some((_, Value::Array(items))), Some((index, layers))) if items.len() >= layers => items.get(index),
             (Some((_, Value::Array(items))), _) => {
                 if items.len() > MAX_LAYERS as usize || items.iter().any(|item| *item != items[0]) {
@@ -127,7 +137,7 @@ impl<'a> View<'a> {
 
     /// The error for a field whose value is not what is `expected`.
     pub(crate) fn reject(self, field: Field, expected: &str) -> Error {
-        let Some((name, value)) = self.config.find(field) else { return self.missing(field) };
+        let Some((name, value)) = self.find(field) else { return self.missing(field) };
         let (found, flag) = (shorten(&value.to_string()), field.flag());
         self.config.invalid(name, format!("is {found}, but must be {expected}; set it with {flag}"))
     }

@@ -18,6 +18,9 @@ pub(super) fn shapes(view: View, span: Span, parallel: Parallel) -> Result<Vec<S
     let hidden = hidden(view)?;
     let all_heads = view.size(pick(HEADS, SLIDING_HEADS, None))?;
     let heads = parallel.share(all_heads, "attention heads")?;
+    if view.has(O_RANK) {
+        return grouped_output(view, hidden, heads, parallel);
+    }
     if view.switch(USE_MLA)? != Some(false) && view.has(KV_RANK) {
         return latent(view, hidden, heads);
     }
@@ -51,7 +54,25 @@ pub(super) fn shapes(view: View, span: Span, parallel: Parallel) -> Result<Vec<S
 
 /// Whether attention is low-rank in a way that none of the rules here describes.
 pub(super) fn is_unknown(view: View) -> bool {
-    view.has(O_RANK)
+    view.has(O_RANK) && !view.has(O_GROUPS) || view.config.is_of(&["dots3"])
+}
+
+/// DeepSeek-V4's attention, which has one KV head and a low-rank output for each group of heads. The first half of
+/// that output is a batched product, and no linear layer.
+fn grouped_output(view: View, hidden: u64, heads: u64, parallel: Parallel) -> Result<Vec<Shape>, Error> {
+    let (q_rank, dim) = (view.size(Q_RANK)?, view.size(HEAD_DIM)?);
+    let groups = parallel.share(view.size(O_GROUPS)?, "groups of attention heads")?;
+    let mut shapes = vec![
+        (LayerKind::QkvA, vec![q_rank, dim], hidden),
+        (LayerKind::QB, vec![heads * dim], q_rank),
+        (LayerKind::O, vec![hidden], groups * view.size(O_RANK)?),
+    ];
+    // In V4 only the layers that compress by 4 have an indexer.
+    let is_indexed = view.config.is_of(&["deepseekv41"]) || view.count(COMPRESS_RATIO)?.is_none_or(|ratio| ratio == 4);
+    if let Some(index_heads) = view.nonzero(INDEX_HEADS)?.filter(|_| is_indexed) {
+        shapes.push((LayerKind::IndexQ, vec![index_heads * view.size(INDEX_DIM)?], q_rank));
+    }
+    Ok(shapes)
 }
 
 fn kv_heads(view: View, field: Field, heads: u64) -> Result<u64, Error> {

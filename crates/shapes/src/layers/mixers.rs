@@ -4,9 +4,14 @@ use super::stack::Mixer;
 use super::{LayerKind, Shape, hidden};
 use crate::config::View;
 use crate::config::fields::*;
-use crate::{Error, Parallel};
+use crate::{Conventions, Error, Parallel};
 
-pub(super) fn shapes(view: View, mixer: Mixer, parallel: Parallel) -> Result<Vec<Shape>, Error> {
+pub(super) fn shapes(
+    view: View,
+    mixer: Mixer,
+    parallel: Parallel,
+    engine: Option<Conventions>,
+) -> Result<Vec<Shape>, Error> {
     let hidden = hidden(view)?;
     match mixer {
         Mixer::GatedDelta => {
@@ -24,6 +29,19 @@ pub(super) fn shapes(view: View, mixer: Mixer, parallel: Parallel) -> Result<Vec
         Mixer::Convolution => {
             let width = parallel.share(hidden, "convolution channels")?;
             Ok(vec![(LayerKind::ConvIn, vec![width; 3], hidden), (LayerKind::ConvOut, vec![hidden], width)])
+        }
+        Mixer::KimiDelta => {
+            let heads = parallel.share(view.size(KDA_HEADS)?, "linear-attention heads")?;
+            let dim = view.size(KDA_HEAD_DIM)?;
+            let (width, gate_b) = (heads * dim, (LayerKind::KdaGateB, vec![heads * dim], dim));
+            let mut shapes = vec![gate_b.clone(), gate_b, (LayerKind::O, vec![hidden], width)];
+            if engine == Some(Conventions::Vllm) {
+                shapes.push((LayerKind::Qkv, vec![width, width, width, heads, dim, dim], hidden));
+            } else {
+                let gate_a = (LayerKind::KdaGateA, vec![dim], hidden);
+                shapes.extend([(LayerKind::Qkv, vec![width; 3], hidden), gate_a.clone(), gate_a]);
+            }
+            Ok(shapes)
         }
         Mixer::Unknown => Ok(Vec::new()),
     }

@@ -1,8 +1,11 @@
 //! The widths of MLPs: dense ones, shared experts and routed experts.
 
+use serde_json::Value;
+
 use super::{LayerKind, Shape, hidden};
 use crate::config::View;
 use crate::config::fields::*;
+use crate::error::shorten;
 use crate::{Error, Parallel};
 
 /// Spellings used only by families whose `intermediate_size` is not the width of their experts.
@@ -53,6 +56,22 @@ pub(super) fn is_gated(view: View) -> Result<bool, Error> {
     })
 }
 
+/// What an expert applies to its first product, such as `silu`, `clamped silu` or `relu2`.
+pub(super) fn expert_activation(view: View) -> Result<String, Error> {
+    let name = view.text(EXPERT_ACTIVATION)?.or(view.text(ACTIVATION)?).unwrap_or("silu").to_lowercase();
+    let name = if ["swish", "swiglu"].contains(&&*name) { "silu".into() } else { shorten(&name) };
+    Ok(if name == "silu" && clamp(view, CLAMP) > 0.0 { "clamped silu".into() } else { name })
+}
+
+/// A limit on the inputs of the activation, or 0. Lists of them may be shorter than the model.
+pub(super) fn clamp(view: View, field: Field) -> f64 {
+    let limit = match view.list(field) {
+        Some(limits) => limits.get(view.index()),
+        None => view.scalar(field).ok().flatten(),
+    };
+    limit.and_then(Value::as_f64).unwrap_or(0.0)
+}
+
 fn dense_width(view: View) -> Result<u64, Error> {
     let is_own_field =
         view.has(DENSE_WIDTH) && (view.config.is_overridden(DENSE_WIDTH) || !view.config.is_overridden(INTERMEDIATE));
@@ -80,7 +99,8 @@ pub(super) fn expert_width(view: View) -> Result<u64, Error> {
     if !view.has(DENSE_WIDTH) && SIGNS_OF_TWO_WIDTHS.iter().any(|name| view.config.spells(name)) {
         return Err(view.missing(EXPERT_WIDTH));
     }
-    view.optional_size(INTERMEDIATE)?.ok_or_else(|| view.missing(EXPERT_WIDTH))
+    let width = view.optional_size(INTERMEDIATE)?.ok_or_else(|| view.missing(EXPERT_WIDTH))?;
+    Ok(if view.is_on(EXPERT_COUNTS_GATE)? { width / 2 } else { width })
 }
 
 /// The width of all of a layer's shared experts, which run as one MLP; 0 if it has none.

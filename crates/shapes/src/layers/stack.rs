@@ -22,6 +22,8 @@ pub(crate) enum Mixer {
     GatedDelta,
     Mamba,
     Convolution,
+    /// Kimi delta attention, as GLM-5.3 has it.
+    KimiDelta,
     Unknown,
 }
 
@@ -100,9 +102,13 @@ fn layer(view: View, index: u64) -> Result<Layer, Error> {
     if view.is_on(MAMBA_ONLY)? {
         return Ok(Layer { mixer: Some(Mixer::Mamba), ..Layer::default() });
     }
-    let mixer = [(GDN_KEY_HEADS, Mixer::GatedDelta), (MAMBA_STATE, Mixer::Mamba), (CONV_LENGTH, Mixer::Convolution)]
-        .into_iter()
-        .find_map(|(field, mixer)| view.has(field).then_some(mixer));
+    let signs = [
+        (KDA, Mixer::KimiDelta),
+        (GDN_KEY_HEADS, Mixer::GatedDelta),
+        (MAMBA_STATE, Mixer::Mamba),
+        (CONV_LENGTH, Mixer::Convolution),
+    ];
+    let mixer = signs.into_iter().find_map(|(field, mixer)| view.has(field).then_some(mixer));
     let layer_type = view.text(LAYER_TYPES)?;
     let is_sliding = layer_type.is_some_and(|name| name.contains("sliding")) || view.is_on(SLIDING_PATTERN)?;
     let span = if is_sliding { Span::Sliding } else { Span::Full };
@@ -123,7 +129,8 @@ fn has_attention(view: View, index: u64, layer_type: Option<&str>) -> Result<Opt
     } else if let Some(layers) = view.indices(ATTENTION_LAYERS)? {
         Some(layers.contains(&index))
     } else if let Some(layers) = view.indices(ATTENTION_LAYERS_FROM_ONE)? {
-        Some(layers.contains(&(index + 1)))
+        // GLM-5.3 has Kimi's field, but counts from 0.
+        Some(layers.contains(&(index + u64::from(!view.has(KDA)))))
     } else if let Some(step) = view.nonzero(ATTENTION_STEP)? {
         Some((index + 1).is_multiple_of(step))
     } else if let Some(period) = view.optional_size(ATTENTION_PERIOD)? {

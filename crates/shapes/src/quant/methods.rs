@@ -1,97 +1,80 @@
 //! Reading the quantisation configs that the various tools write.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::QuantFormat::{self, *};
-use super::modules::Modules;
-use super::{Quantization, Scales, Scheme};
-use crate::config::{Config, fields};
+use super::{Quantization, Scales};
+use crate::config::Config;
 use crate::error::shorten;
 use crate::{Error, MAX_SIZE};
 
-const IGNORE_KEYS: [&str; 6] =
-    ["ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules", "exclude", "llm_int8_skip_modules"];
-/// The most differently quantised sets of layers accepted. Real configs have a handful.
-const MAX_GROUPS: usize = 64;
-
-impl Scheme {
-    pub(crate) fn read(config: &Config) -> Result<Self, Error> {
-        let mut stated = match config.find_at_any_level(fields::QUANTIZATION) {
-            None => Map::new(),
-            Some((_, Value::Object(object))) => object.clone(),
-            Some((name, _)) => return Err(config.invalid(name, "must be an object, or null")),
-        };
-        stated.extend(config.overrides_under("quantization_config.").map(|(key, value)| (key.into(), value.clone())));
-        if stated.is_empty() {
-            return Ok(Self::default());
-        }
-        // ModelOpt's own file wraps the same fields once more.
-        if let Some(Value::Object(inner)) = stated.shift_remove("quantization") {
-            stated = inner.into_iter().chain(stated).collect();
-        }
-        let stated = Value::Object(stated);
-        let top = Reader { config, object: &stated };
-
-        let mut scheme = Self::default();
-        IGNORE_KEYS.iter().flat_map(|key| top.words(key)).for_each(|entry| scheme.ignored.add(entry));
-        for pattern in top.members("dynamic").filter_map(|(rule, _)| rule.strip_prefix("-:")) {
-            scheme.ignored.add(&format!("re:{pattern}"));
-        }
-        if top.members("quantized_layers").next().is_some() {
-            for (name, layer) in top.members("quantized_layers") {
-                scheme.target(top, [name], layer.model_opt()?)?;
-            }
-        } else if stated["config_groups"].is_object() && stated["quant_algo"].is_null() {
-            for (_, group) in top.members("config_groups") {
-                let quantization = group.compressed_tensors()?;
-                if group.words("targets").all(|target| target != "Linear") && group.words("targets").next().is_some() {
-                    scheme.target(top, group.words("targets"), quantization)?;
-                } else if scheme.general.is_none() {
-                    scheme.general = quantization;
-                }
-            }
-        } else if stated["quant_method"] == "experts_int8" {
-            scheme.target(top, ["experts"], Some(Quantization::new(Int8W8a16, Scales::Channel)))?;
-        } else {
-            scheme.general = top.by_method()?;
-        }
-        Ok(scheme)
-    }
-
-    fn target<'a>(
-        &mut self,
-        reader: Reader,
-        entries: impl IntoIterator<Item = &'a str>,
-        quantization: Option<Quantization>,
-    ) -> Result<(), Error> {
-        let Some(quantization) = quantization else { return Ok(()) };
-        let index = self.targeted.iter().position(|(_, known)| *known == quantization).unwrap_or_else(|| {
-            self.targeted.push((Modules::default(), quantization));
-            self.targeted.len() - 1
-        });
-        if index == MAX_GROUPS {
-            let reason = format!("has more than the limit of {MAX_GROUPS} different quantisations");
-            return Err(reader.config.invalid(fields::QUANTIZATION.name(), reason));
-        }
-        entries.into_iter().for_each(|entry| self.targeted[index].0.add(entry));
-        Ok(())
-    }
-}
+/// An entry of a list of modules, and their format.
+type Target = (String, Option<Quantization>);
 
 /// An object somewhere in a quantisation config.
 #[derive(Clone, Copy)]
-struct Reader<'a> {
+pub(super) struct Reader<'a> {
     config: &'a Config,
     object: &'a Value,
 }
 
 impl<'a> Reader<'a> {
+    pub(super) fn new(config: &'a Config, object: &'a Value) -> Self {
+        Self { config, object }
+    }
+
+    /// The format of the layers in general, and those of the layers that the config names.
+    pub(super) fn formats(self) -> Result<(Option<Quantization>, Vec<Target>), Error> {
+        let (method, mut general, mut targets) = (self.word("quant_method"), None, Vec::new());
+        if method == "experts_int8" {
+            targets.push(("experts".into(), Some(Quantization::new(Int8W8a16, Scales::Channel))));
+        } else if self.object["config_groups"].is_object() && self.object["quant_algo"].is_null() {
+            for (_, group) in self.members("config_groups") {
+                let format = group.compressed_tensors()?;
+                if group.words("targets").all(|target| target != "Linear") && group.words("targets").next().is_some() {
+                    let by_name = |target| match target {
+                        "FusedMoE" | "RoutedExperts" => r"re:.*\.experts\.",
+                        name => name,
+                    };
+                    targets.extend(group.words("targets").map(|target| (by_name(target).to_owned(), format.clone())));
+                } else {
+                    general = general.or(format);
+                }
+            }
+        } else if method == "fp8" || self.members("quantized_layers").next().is_none() {
+            general = self.by_method()?;
+        }
+        for (name, layer) in self.members("quantized_layers") {
+            targets.push((name.into(), layer.model_opt()?));
+        }
+        for (name, layer) in self.members("layer_quant_config") {
+            targets.push((name.into(), layer.quark()?));
+        }
+        // GPTQModel and AutoRound give some layers another width, of which 16 bits is none.
+        let dynamic = self.members("dynamic").filter(|(rule, _)| !rule.starts_with("-:"));
+        let dynamic = dynamic.map(|(rule, layer)| (format!("re:{}", rule.trim_start_matches("+:")), layer));
+        let extra = self.members("extra_config").map(|(name, layer)| match name.contains(".*") {
+            true => (format!("re:.*?(?:{name})"), layer),
+            false => (name.to_owned(), layer),
+        });
+        for (name, layer) in dynamic.chain(extra).filter(|(_, layer)| !layer.object["bits"].is_null()) {
+            let (bits, mut format) = (layer.size("bits")?, general.clone());
+            if let Some(format) = &mut format {
+                format.format = number_format("int", bits, 16);
+                format.scales = layer.size("group_size").map_or(format.scales, Scales::Group);
+            }
+            targets.push((name, format.filter(|_| bits < 16)));
+        }
+        Ok((general, targets))
+    }
+
     fn by_method(self) -> Result<Option<Quantization>, Error> {
         let plain = |format, scales| Ok(Some(Quantization::new(format, scales)));
         let has = |key: &str| !self.object[key].is_null();
         match self.word("quant_method").as_str() {
-            _ if has("quant_algo") => self.model_opt(),
             "fp8" if has("weight_block_size") => plain(Fp8W8a8, self.block("weight_block_size")?),
+            _ if has("quant_algo") => self.model_opt(),
+            "w4afp8" => plain(Fp8W8a8, Scales::Block([128, 128])),
             "fp8" => plain(Fp8W8a8, Scales::Tensor),
             "fbgemm_fp8" | "w8a8_fp8" | "ptpc_fp8" => plain(Fp8W8a8, Scales::Channel),
             "w8a8_int8" => plain(Int8W8a8, Scales::Channel),
@@ -102,6 +85,17 @@ impl<'a> Reader<'a> {
             }
             "quark" => self.at("global_quant_config").quark(),
             "mxfp4" => plain(Other("mxfp4".into()), Scales::Group(32)),
+            // Mistral's own format.
+            "" if self.word("qformat_weight") == "fp8_e4m3" => {
+                let (act, weight) = (self.word("qscheme_act"), self.word("qscheme_weight"));
+                match (&*weight, act == "block") {
+                    ("block", _) => {
+                        plain(Fp8W8a8, Scales::Block([self.size("block_size_out")?, self.size("block_size_in")?]))
+                    }
+                    ("" | "tensor", false) => plain(Fp8W8a8, Scales::Tensor),
+                    _ => Err(self.reject("qscheme_weight", "TENSOR, or BLOCK as qscheme_act is")),
+                }
+            }
             // Configs older than `quant_method`, and those that quantise only the KV cache.
             "" if has("bits") || has("w_bit") => self.weight_only(self.is_asymmetric()),
             "" if has("load_in_4bit") || has("load_in_8bit") => plain(Other("bitsandbytes".into()), Scales::Unknown),
@@ -132,7 +126,7 @@ impl<'a> Reader<'a> {
             "" | "none" => return Ok(None),
             "fp8" => (Fp8W8a8, Scales::Tensor),
             "fp8_per_channel_per_token" => (Fp8W8a8, Scales::Channel),
-            "fp8_pb_wo" | "fp8_block_scales" => (Fp8W8a8, Scales::Block([128, 128])),
+            "fp8_pb_wo" | "fp8_pb" | "fp8_block_scales" => (Fp8W8a8, Scales::Block([128, 128])),
             "w8a8_sq_per_channel" => (Int8W8a8, Scales::Channel),
             "w8a16" => (Int8W8a16, Scales::Channel),
             "w4a16_awq" => (Int4W4a16, Scales::Group(self.size("group_size")?)),
@@ -191,16 +185,16 @@ impl<'a> Reader<'a> {
         Self { object: &self.object[key], ..self }
     }
 
-    fn members(self, key: &str) -> impl Iterator<Item = (&'a str, Self)> {
+    pub(super) fn members(self, key: &str) -> impl Iterator<Item = (&'a str, Self)> {
         let members = self.object[key].as_object().into_iter().flatten();
         members.map(move |(name, object)| (name.as_str(), Self { object, ..self }))
     }
 
-    fn word(self, key: &str) -> String {
+    pub(super) fn word(self, key: &str) -> String {
         self.object[key].as_str().unwrap_or_default().to_lowercase()
     }
 
-    fn words(self, key: &str) -> impl Iterator<Item = &'a str> {
+    pub(super) fn words(self, key: &str) -> impl Iterator<Item = &'a str> {
         self.object[key].as_array().into_iter().flatten().filter_map(Value::as_str)
     }
 

@@ -4,7 +4,7 @@
 mod hub;
 mod presets;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 use tiletune_tunecfg::json::{self, Document, Quirk};
@@ -12,11 +12,13 @@ use tiletune_tunecfg::json::{self, Document, Quirk};
 use self::presets::{PRESETS, Preset};
 use crate::Error;
 use crate::config::{self, fields};
-use crate::error::{nearest, shorten};
+use crate::error::{hint, nearest, shorten};
 
 const CONFIG: &str = "config.json";
 /// Where BAGEL keeps the language model that vllm-omni reads.
 const LLM_CONFIG: &str = "llm_config.json";
+/// The config of a folder in Mistral's own format.
+const PARAMS: &str = "params.json";
 /// Where ModelOpt, and early GPTQ and AWQ tools, state a quantisation that the config does not.
 const QUANT_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 
@@ -27,6 +29,8 @@ pub(crate) struct Found {
     pub(crate) config: Map<String, Value>,
     pub(crate) quirks: Vec<Quirk>,
     pub(crate) notes: Vec<String>,
+    /// Where its checkpoint would be.
+    pub(crate) folder: Option<PathBuf>,
 }
 
 impl Found {
@@ -34,7 +38,7 @@ impl Found {
         let Value::Object(config) = document.value else {
             return Err(not_found(name, "its config is not a JSON object"));
         };
-        Ok(Self { name: name.replace(char::is_control, " "), config, quirks: document.quirks, notes: Vec::new() })
+        Ok(Self { name: name.replace(char::is_control, " "), config, quirks: document.quirks, ..Self::default() })
     }
 
     fn from_preset(preset: &Preset) -> Self {
@@ -53,7 +57,13 @@ impl Found {
             _ => read(LLM_CONFIG)?,
         };
         let mut found = match (main, language) {
-            (None, None) => return Ok(None),
+            (None, None) => {
+                let mut found = read(PARAMS)?.map(|document| Self::from_document(name, document)).transpose()?;
+                if let Some(found) = &mut found {
+                    found.config.entry(fields::MODEL_TYPE.name()).or_insert("mistral".into());
+                }
+                return Ok(found);
+            }
             (Some(main), None) => main,
             (main, Some(language)) => {
                 let mut found = Self::from_document(name, language)?;
@@ -87,14 +97,13 @@ pub(crate) fn find(source: &str) -> Result<Found, Error> {
         return Ok(Found::from_preset(preset));
     }
     if path.is_dir() {
-        return Err(not_found(source, &format!("the folder has no {CONFIG}")));
+        return Err(not_found(source, &format!("the folder has no {CONFIG} or {PARAMS}")));
     }
     if !is_hub_id(source) {
         return Err(not_found(source, &format!("there is no such file or folder, and {}", suggestion(source))));
     }
     // A few hub ids, such as gpt2, have no owner, but a near miss of a preset is not worth a request.
-    let closest = nearest(source, preset_names()).to_lowercase();
-    if !source.contains('/') && strsim::normalized_damerau_levenshtein(&source.to_lowercase(), &closest) > 0.5 {
+    if !source.contains('/') && nearest(source, preset_names()).is_some() {
         return Err(not_found(source, &suggestion(source)));
     }
 
@@ -116,14 +125,15 @@ fn on_disk(source: &str, path: &Path) -> Result<Option<Found>, Error> {
     let folder = match path.parent() {
         _ if path.is_dir() => path,
         _ if !path.exists() => return Ok(None),
-        Some(folder) if matches!(file_name, Some(CONFIG | LLM_CONFIG)) => folder,
+        Some(folder) if matches!(file_name, Some(CONFIG | LLM_CONFIG | PARAMS)) => folder,
         _ => return Found::from_document(source, json::read(path)?).map(Some),
     };
-    Found::from_files(source, |file| match json::read(&folder.join(file)) {
-        _ if file == CONFIG && file_name == Some(LLM_CONFIG) => Ok(None),
+    let found = Found::from_files(source, |file| match json::read(&folder.join(file)) {
+        _ if file == CONFIG && matches!(file_name, Some(LLM_CONFIG | PARAMS)) => Ok(None),
         Err(error) if error.is_not_found() => Ok(None),
         document => Ok(Some(document?)),
-    })
+    })?;
+    Ok(found.map(|found| Found { folder: Some(folder.to_owned()), ..found }))
 }
 
 /// Whether `source` is `[OWNER/]NAME[@REVISION]`, in characters that are safe in a URL and in a cache path.
@@ -141,7 +151,7 @@ fn is_hub_id(source: &str) -> bool {
 
 #[cfg(feature = "hub")]
 fn from_hub(id: &str) -> Result<Found, Error> {
-    hub::Hub::new(|name| std::env::var(name).ok()).find(id)
+    hub::Hub::new(hf_hub::HFClient::builder(), |name| std::env::var(name).ok()).find(id)
 }
 
 #[cfg(not(feature = "hub"))]
@@ -152,7 +162,7 @@ fn from_hub(id: &str) -> Result<Found, Error> {
 
 fn suggestion(source: &str) -> String {
     let all = preset_names().collect::<Vec<_>>().join(", ");
-    format!("it is not a preset ({all}); did you mean {}?", nearest(source, preset_names()))
+    format!("it is not a preset ({all}){}", hint(source, preset_names()))
 }
 
 fn not_found(source: &str, reason: &str) -> Error {

@@ -61,6 +61,7 @@ fn a_bad_field_is_named_with_its_remedy() {
         ("kv_lora_rank", json!(512), "supply it with --set qk_nope_head_dim=VALUE"),
         ("torch_dtype", json!("bflaot16"), "did you mean bfloat16?"),
         ("hybrid_override_pattern", json!("M?"), "must be made of M"),
+        ("quantization", json!({"qformat_weight": "fp8_e4m3", "qscheme_act": "BLOCK"}), "qscheme_weight is null"),
         ("quantization_config", json!({"quant_method": "fp8", "weight_block_size": [128, 0]}), "weight_block_size is [128,0]"),
     ];
     for (field, value, message) in cases {
@@ -75,6 +76,7 @@ fn a_bad_field_is_named_with_its_remedy() {
 fn bad_flags_are_refused() {
     assert!([(0, 1), (1, 0), (1, 8), (8, 3)].iter().all(|&(tp, ep)| Parallel::new(tp, ep).is_err()));
     assert!("fp61".parse::<ActivationDtype>().unwrap_err().to_string().ends_with("did you mean fp16?"));
+    assert!("complex64".parse::<ActivationDtype>().unwrap_err().to_string().ends_with("is neither bf16 nor fp16"));
     let mut overrides = Overrides::default();
     assert!(overrides.set("hidden_size").is_err());
     overrides.top_k = Some(0);

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use tiletune_shapes::Conventions::{Sglang, Vllm};
 use tiletune_shapes::{LayerKind, Model, Overrides, Parallel};
 
-use crate::{config, model, parallel, summary};
+use crate::{block_fp8, config, in_blocks, model, parallel, summary, with_experts};
 
 /// The attention of the trunk in [`config`], on one of two ranks.
 const ATTENTION: &str = "qkv 1536x1024*8, o 1024x512*8";
@@ -199,4 +199,66 @@ fn lora_and_mot_take_their_own_layers() {
     let qwen = Model::load("Qwen3-0.6B", &Overrides::default()).unwrap();
     let slices: Vec<_> = qwen.lora_layers(parallel(16, 1)).unwrap().into_iter().map(|layer| layer.slices).collect();
     assert_eq!(slices, [vec![128, 128, 128], vec![1024], vec![192, 192], vec![1024]]);
+}
+
+#[test]
+fn newer_kinds_of_attention() {
+    let served = |mut fields: Value, conventions| {
+        (fields["intermediate_size"], fields["quantization_config"]) = (512.into(), block_fp8());
+        let layers = model(&config(fields)).served_layers(parallel(2, 1), conventions).unwrap();
+        in_blocks(&layers).replace("gate_up 512x1024, down 1024x256", "MLP")
+    };
+    let grouped = json!({"model_type": "deepseek_v4", "q_lora_rank": 256, "head_dim": 512, "o_lora_rank": 384, "o_groups": 4,
+        "index_n_heads": 6, "index_head_dim": 128});
+    assert_eq!(served(grouped, Sglang), "qkv_a 768x1024, q_b 2048x256, o 1024x768, index_q 768x256, MLP");
+
+    let mut sparse =
+        json!({"model_type": "deepseek_v2", "q_lora_rank": 256, "index_n_heads": 6, "index_head_dim": 128});
+    let has_key = |config: &Value| [Vllm, Sglang].map(|engine| served(config.clone(), engine).contains("index_k"));
+    assert_eq!(has_key(&sparse), [false, true]);
+    sparse["indexer_rope_interleave"] = true.into();
+    assert_eq!(has_key(&sparse), [false, false]);
+
+    assert_eq!(served(json!({"model_type": "minicpm5"}), Vllm), "qkv 2048x1024, o 1024x512, MLP");
+
+    // vLLM converts this family's latent attention to 16 bits, and fuses more of its delta attention.
+    let delta = json!({"model_type": "glm5_next", "linear_attn_config": {"full_attn_layers": [0], "num_heads": 4}});
+    assert_eq!(served(delta.clone(), Vllm), "qkv 1026x1024, o 1024x256, MLP, kda_gate_b 256x128");
+    assert_eq!(
+        served(delta, Sglang),
+        "qkv 768x1024, qkv_a 2048x1024, q_b 1024x1536, kv_b 2048x512, o 1024x256, o 1024x1024, MLP, \
+         kda_gate_a 128x1024, kda_gate_b 256x128"
+    );
+    assert!(model(&config(json!({"model_type": "dots3_note"}))).notes()[0].contains("the attention layers"));
+}
+
+#[test]
+fn experts_have_a_width_an_activation_and_a_bias_of_their_own() {
+    for (fields, expected) in [
+        (json!({"hidden_act": "swish"}), (1024, "silu", false)),
+        (json!({"moe_hidden_size": 512}), (512, "silu", false)),
+        (json!({"swiglu_limit": 10.0}), (1024, "clamped silu", false)),
+        (json!({"model_type": "gemma4_text"}), (1024, "gelu_tanh", false)),
+        (json!({"model_type": "gpt_oss", "hidden_act": "silu"}), (1024, "swigluoai", true)),
+    ] {
+        let moe = model(&with_experts(fields)).moe_layers(Parallel::SINGLE, Vllm).unwrap().remove(0);
+        assert_eq!((moe.hidden, &*moe.activation, moe.bias), expected);
+    }
+}
+
+#[test]
+fn lora_adapts_the_mixers_that_sglang_can_size() {
+    let mixers = |fields: Value| {
+        let layers = model(&config(fields)).lora_layers(parallel(2, 1)).unwrap().into_iter();
+        let mixers = layers.filter(|layer| (LayerKind::GdnQkvz..=LayerKind::MambaOut).contains(&layer.kind));
+        mixers.map(|layer| (layer.k, layer.slices)).collect::<Vec<_>>()
+    };
+    let mut delta = json!({"model_type": "qwen3_5_text", "intermediate_size": 512, "full_attention_interval": 4,
+        "linear_num_key_heads": 2, "linear_key_head_dim": 64, "linear_num_value_heads": 6, "linear_value_head_dim": 64});
+    assert_eq!(mixers(delta.clone()), [(1024, vec![64, 64, 192, 192]), (192, vec![1024])]);
+    delta["model_type"] = "qwen3_next".into();
+    assert_eq!(mixers(delta), []);
+    let mamba = json!({"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "ssm_state_size": 16,
+        "mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2});
+    assert_eq!(mixers(mamba), [(1024, vec![128, 128]), (128, vec![1024])]);
 }

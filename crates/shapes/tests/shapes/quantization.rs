@@ -3,13 +3,10 @@ use tiletune_shapes::Conventions::{Sglang, Vllm};
 use tiletune_shapes::QuantFormat::*;
 use tiletune_shapes::{Model, Parallel, Quantization, Scales};
 
-use crate::{config, model, parallel};
+use crate::{block_fp8, expert_formats, in_blocks, model, parallel, with_experts};
 
 fn quantised(quantization: Value) -> Model {
-    model(&config(
-        json!({"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 768, "n_shared_experts": 1,
-        "intermediate_size": 2048, "first_k_dense_replace": 1, "quantization_config": quantization}),
-    ))
+    model(&with_experts(json!({"quantization_config": quantization})))
 }
 
 fn compressed(weights: Value, activations: Value) -> Value {
@@ -24,6 +21,8 @@ fn each_tools_config_is_read() {
     let cases = [
         (json!({"quant_method": "fp8"}), Fp8W8a8, Scales::Tensor, false),
         (json!({"quant_method": "fp8", "weight_block_size": [64, 128.0]}), Fp8W8a8, Scales::Block([64, 128]), false),
+        (json!({"qformat_weight": "fp8_e4m3", "qscheme_act": "TENSOR"}), Fp8W8a8, Scales::Tensor, false),
+        (json!({"qformat_weight": "fp8_e4m3", "qscheme_weight": "BLOCK", "block_size_out": 64, "block_size_in": 128}), Fp8W8a8, Scales::Block([64, 128]), false),
         (json!({"quant_method": "fbgemm_fp8"}), Fp8W8a8, Scales::Channel, false),
         (json!({"quant_method": "w8a8_int8"}), Int8W8a8, Scales::Channel, false),
         (json!({"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": true}), Int4W4a16, Scales::Group(64), false),
@@ -56,12 +55,12 @@ fn layers_that_a_config_spares_are_not_quantised() {
     };
     let every_layer = |name: &str| Value::from_iter((0..8).map(|index| name.replace('#', &index.to_string())));
     for (ignored, expected) in [
-        (json!(["gate", "lm_head", "re:.*mlp.gate$", "visual*", "model.layers.4.self_attn.q_proj"]), ""),
+        (json!(["gate", "lm_head", "re:.*mlp.gate$", "visual*"]), ""),
         (every_layer("vision_model.model.layers.#.self_attn.q_proj"), ""),
         (every_layer("language_model.model.layers.#.self_attn.o_proj"), "o"),
         (every_layer("model.layers.#.self_attn*"), "qkv o"),
         (json!(["model.layers.*.self_attn"]), "qkv o"),
-        (json!(["model.layers.0."]), "gate_up down"),
+        (json!(["model.layers.0."]), "qkv o gate_up down"),
         (json!(["re:.*shared_experts.*"]), "shared_gate_up shared_down"),
         (json!(["mlp.experts"]), "experts"),
     ] {
@@ -87,5 +86,112 @@ fn scale_blocks_split_with_the_experts() {
     assert_eq!(blocks(2, Sglang), Some([[128, 128]; 2]));
     assert_eq!(blocks(4, Vllm), Some([[64, 64]; 2]));
     assert_eq!(blocks(8, Sglang), Some([[32, 128], [128, 32]]));
-    assert_eq!((blocks(16, Vllm), blocks(16, Sglang)), (None, None));
+    assert_eq!((blocks(16, Vllm), blocks(16, Sglang)), (Some([[128, 128]; 2]), None));
+}
+
+#[test]
+fn lists_are_matched_against_each_familys_own_module_names() {
+    let nvfp4 = |family: &str, ignored: Value| {
+        let stated = json!({"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ignored});
+        expert_formats(&model(&with_experts(json!({"model_type": family, "quantization_config": stated}))))
+    };
+    for (family, ignored, expected) in [
+        ("qwen3_moe", json!(["model.layers.3.mlp*"]), "nvfp4*6 plain*1"),
+        ("gemma4", json!(["model.layers.3.mlp*"]), "nvfp4*7"),
+        ("gemma4", json!(["*.layers.3.experts*"]), "nvfp4*6 plain*1"),
+        ("mixtral", json!(["*mlp*"]), "nvfp4*7"),
+        ("new", json!(["model.layers.7.block_sparse_moe.experts"]), "nvfp4*6 plain*1"),
+        ("qwen3_moe", json!(["*.mlp.shared_expert*", "*.mlp.gate", "mtp.layers.1*"]), "nvfp4*7"),
+        ("qwen3_moe", json!([r"re:^(?!.*mlp\.experts).*"]), "nvfp4*7"),
+        ("qwen3_moe", json!([r"re:.*\.[12]\.mlp\.(?<!shared_)experts"]), "plain*2 nvfp4*5"),
+    ] {
+        assert_eq!(nvfp4(family, ignored.clone()), expected, "{family} {ignored}");
+    }
+
+    // compressed-tensors takes a plain name for that module alone.
+    let mut stated = compressed(json!({"type": "float", "num_bits": 8, "strategy": "channel"}), json!({"num_bits": 8}));
+    stated["ignore"] = json!(["model.layers.2.mlp", "model.layers.3.mlp.experts.0.down_proj"]);
+    assert_eq!(expert_formats(&quantised(stated.clone())), "fp8_w8a8*6 plain*1");
+    stated["ignore"] = json!(["re:(oops"]);
+    assert!(quantised(stated).quantization().unwrap_err().to_string().contains("\"(oops\", which is no regular"));
+}
+
+#[test]
+fn experts_may_be_in_another_format_than_the_linear_layers() {
+    let mixed = |outer: Value, inner: Value| {
+        let mut config = with_experts(outer);
+        config["quantization_config"] = block_fp8();
+        config["quantization_config"].as_object_mut().unwrap().extend(inner.as_object().unwrap().clone());
+        let model = model(&config);
+        assert!(
+            in_blocks(&model.linear_layers(Parallel::SINGLE).unwrap()).ends_with("shared_down 1024x768"),
+            "{config}"
+        );
+        expert_formats(&model)
+    };
+    let converted = json!({"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4", "ignore": ["*shared_experts*"]});
+    for (outer, inner, expected) in [
+        (json!({"expert_dtype": "fp4"}), json!({}), "mxfp4*7"),
+        (json!({}), json!({"expert_dtype": "fp4"}), "mxfp4*7"),
+        (json!({}), json!({"store_dtype": "mxfp4"}), "mxfp4*7"),
+        (json!({}), json!({"routed_experts_quant_method": "mxfp4"}), "mxfp4*7"),
+        (json!({"model_type": "deepseek_v4"}), json!({}), "mxfp4*7"),
+        (json!({"model_type": "deepseek_v4", "expert_dtype": "fp8"}), json!({}), "fp8_w8a8*7"),
+        (json!({}), converted, "nvfp4*7"),
+        (json!({}), json!({"quant_method": "w4afp8"}), "int4_w4a8*7"),
+    ] {
+        assert_eq!(mixed(outer, inner), expected);
+    }
+
+    let model = quantised(json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": {
+        "model.layers.1.mlp.experts": {"quant_algo": "NVFP4"},
+        "model.layers.2.self_attn.o_proj": {"quant_algo": "FP8_PB_WO"},
+    }}));
+    assert_eq!(expert_formats(&model), "nvfp4*1 plain*6");
+    assert_eq!(in_blocks(&model.linear_layers(Parallel::SINGLE).unwrap()), "o 1024x1024");
+    let widths = json!({"model.layers.1.mlp.experts": {"bits": 8}, ".*layers.2.mlp.*": {"bits": 16}});
+    let model = quantised(json!({"quant_method": "auto-round", "bits": 4, "group_size": 32, "extra_config": widths}));
+    assert_eq!(expert_formats(&model), "int8_w8a16*1 plain*1 int4_w4a16*5");
+}
+
+#[test]
+fn a_server_may_quantise_as_it_loads() {
+    let loaded = |stated: Value, method| quantised(stated).loaded_with(method).map_err(|error| error.to_string());
+    for (stated, method, expected) in [
+        (Value::Null, "fp8", "fp8_w8a8*7"),
+        (Value::Null, "experts_int8", "int8_w8a16*7"),
+        (Value::Null, "mxfp4", "mxfp4*7"),
+        (block_fp8(), "fp8", "fp8_w8a8*7"),
+        (block_fp8(), "nvfp4_online", "nvfp4*7"),
+        (json!({"quant_method": "awq", "bits": 4, "group_size": 64}), "moe_wna16", "int4_w4a16*7"),
+    ] {
+        assert_eq!(expert_formats(&loaded(stated, method).unwrap()), expected, "{method}");
+    }
+    let by_block = loaded(Value::Null, "fp8_per_block").unwrap();
+    let moe = by_block.moe_layers(parallel(4, 1), Vllm).unwrap().remove(0);
+    assert_eq!((moe.width, moe.block_shape), (256, Some([128, 128])));
+    assert!(by_block.moe_layers(parallel(4, 1), Sglang).unwrap_err().to_string().contains("is vLLM's"));
+    for (stated, method, message) in [
+        (Value::Null, "fp8_per_blok", "did you mean fp8_per_block?"),
+        (Value::Null, "awq", "states no quantisation"),
+        (block_fp8(), "fp8_per_tensor", "do not convert"),
+        (json!({"quant_method": "awq", "bits": 4, "group_size": 64}), "fp8", "weights in int4_w4a16"),
+    ] {
+        assert!(loaded(stated, method).unwrap_err().contains(message), "{method}");
+    }
+}
+
+#[test]
+fn each_loader_has_its_own_way_with_a_cut_block() {
+    let shard = |stated: Value, tp| {
+        let moe = quantised(stated).moe_layers(parallel(tp, 1), Vllm).map_err(|error| error.to_string())?.remove(0);
+        Ok::<_, String>((moe.width, moe.block_shape))
+    };
+    assert_eq!(shard(block_fp8(), 16), Ok((128, Some([128, 128]))));
+    let blocks = json!({"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [128, 128]});
+    let blocks = compressed(blocks, json!({"num_bits": 8}));
+    assert_eq!(shard(blocks.clone(), 2), Ok((384, Some([128, 128]))));
+    assert!(shard(blocks, 4).unwrap_err().contains("192 columns on each rank do not fit scale blocks of 128x128"));
+    let groups = compressed(json!({"num_bits": 4, "group_size": 128}), Value::Null);
+    assert!(shard(groups, 4).unwrap_err().contains("scale groups of 128"));
 }

@@ -88,3 +88,15 @@ fn a_model_needs_only_the_sizes_that_are_asked_about() {
     assert!(model.linear_layers(Parallel::SINGLE).unwrap_err().to_string().ends_with("--num-heads"));
     assert!(model.num_layers().unwrap_err().to_string().ends_with("--num-layers"));
 }
+
+#[test]
+fn a_folder_may_hold_only_mistrals_params() {
+    let folder = tempfile::tempdir().unwrap();
+    let params = json!({"dim": 512, "n_layers": 4, "n_heads": 4, "hidden_dim": 768, "quantization": {"qformat_weight": "fp8_e4m3"},
+        "moe": {"num_experts": 4, "num_experts_per_tok": 2}});
+    fs::write(folder.path().join("params.json"), params.to_string()).unwrap();
+    for model in [load(folder.path()), load(&folder.path().join("params.json"))] {
+        assert_eq!(summary(&model, Parallel::SINGLE, Vllm), "qkv 1536x512*4, o 512x512*4, moe 4/2 768x512*4");
+        assert_eq!(crate::expert_formats(&model), "fp8_w8a8*4");
+    }
+}

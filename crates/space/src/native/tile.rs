@@ -130,7 +130,7 @@ impl FromStr for NativePath {
     type Err = Rejection;
 
     fn from_str(word: &str) -> Result<Self, Rejection> {
-        let found = PATHS.iter().find(|path| path.1 == word).map(|path| path.0);
+        let found = PATHS.iter().find(|path| path.1.eq_ignore_ascii_case(&word.replace('_', "-"))).map(|path| path.0);
         found.ok_or_else(|| Rejection::new("the GPU paths are wgmma, mma and mma-fp8"))
     }
 }

@@ -1,6 +1,6 @@
 //! The evaluator that answers from a journal and records in it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use tiletune_space::Point;
 
@@ -20,6 +20,10 @@ pub(super) struct Journaled<E> {
     journal: Journal,
     context: Context,
     inner: E,
+    /// How many of the journal's records may answer.
+    known: usize,
+    /// The batch sizes whose answers have been fetched. A search pays for no others.
+    recalled: HashSet<u32>,
     /// The newest recorded answer to the first, second, ... asking of each question.
     recorded: HashMap<(Question, u32), Vec<Outcome>>,
     asked: HashMap<Question, u32>,
@@ -28,23 +32,28 @@ pub(super) struct Journaled<E> {
 
 impl<E> Journaled<E> {
     pub fn new(journal: Journal, context: Context, inner: E) -> Self {
-        Self { journal, context, inner, recorded: HashMap::new(), asked: HashMap::new(), builds: HashMap::new() }
+        let (recalled, recorded, asked, builds) = Default::default();
+        Self { journal, context, inner, known: 0, recalled, recorded, asked, builds }
     }
 
     pub fn resuming(mut self) -> Self {
         let mut file = self.journal.file();
         // Whatever stops this also stops the first append, which can report it.
         let _ = file.refresh();
-        for answer in file.answers(&self.context.id) {
-            let question = (answer.batch_size, answer.effort, answer.points.clone());
-            self.recorded.insert((question, answer.repeat), answer.outcomes.clone());
-            self.builds.extend(answer.points.first().cloned().zip(answer.build));
-        }
+        self.known = file.count();
+        self.builds
+            .extend(file.built(&self.context.id).filter_map(|answer| answer.points.first().cloned().zip(answer.build)));
         drop(file);
         self
     }
 
-    fn next_asking(&self, request: &Request) -> (Question, u32) {
+    fn next_asking(&mut self, request: &Request) -> (Question, u32) {
+        if self.recalled.insert(request.batch_size) {
+            for answer in self.journal.file().answers(&self.context.id, request.batch_size, self.known) {
+                let question = (answer.batch_size, answer.effort, answer.points.clone());
+                self.recorded.insert((question, answer.repeat), answer.outcomes.clone());
+            }
+        }
         let question = question(request);
         let repeat = self.asked.get(&question).copied().unwrap_or_default();
         (question, repeat)
@@ -87,7 +96,8 @@ impl<E: Evaluator> Evaluator for Journaled<E> {
     }
 
     fn prepare(&mut self, upcoming: &Request) {
-        if !self.recorded.contains_key(&self.next_asking(upcoming)) {
+        let asking = self.next_asking(upcoming);
+        if !self.recorded.contains_key(&asking) {
             self.inner.prepare(upcoming);
         }
     }

@@ -26,13 +26,21 @@ pub(super) struct JournalFile {
     unterminated: bool,
     /// Each with its line number.
     records: Vec<(u64, Record)>,
-    /// For each context, the indices of its trials in `records`.
-    contexts: HashMap<String, Vec<usize>>,
+    contexts: HashMap<String, Trials>,
     notes: Vec<usize>,
+}
+
+/// The indices in `records` of one context's trials.
+#[derive(Debug, Default)]
+struct Trials {
+    by_batch_size: HashMap<u32, Vec<usize>>,
+    /// Those that tell of a build.
+    built: Vec<usize>,
 }
 
 impl JournalFile {
     pub fn open(path: &Path) -> Result<Self, Error> {
+        expect_file(path)?;
         if let Some(folder) = path.parent() {
             fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
         }
@@ -41,6 +49,7 @@ impl JournalFile {
     }
 
     pub fn read(path: &Path) -> Result<Self, Error> {
+        expect_file(path)?;
         match File::open(path) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Self::load(path, None, false),
             file => Self::load(path, Some(file.map_err(Error::io("open", path))?), false),
@@ -75,8 +84,23 @@ impl JournalFile {
         self.contexts.contains_key(id)
     }
 
-    pub fn answers(&self, context: &str) -> impl Iterator<Item = &Answer> {
-        self.contexts.get(context).into_iter().flatten().filter_map(|&index| match &self.records[index].1 {
+    pub fn count(&self) -> usize {
+        self.records.len()
+    }
+
+    /// The trials at one batch size among the first `count` records.
+    pub fn answers(&self, context: &str, batch_size: u32, count: usize) -> impl Iterator<Item = &Answer> {
+        let indices = self.contexts.get(context).and_then(|trials| trials.by_batch_size.get(&batch_size));
+        self.at(indices.into_iter().flatten().take_while(move |&&index| index < count))
+    }
+
+    /// The trials that tell of a build.
+    pub fn built(&self, context: &str) -> impl Iterator<Item = &Answer> {
+        self.at(self.contexts.get(context).into_iter().flat_map(|trials| &trials.built))
+    }
+
+    fn at<'a>(&'a self, indices: impl Iterator<Item = &'a usize>) -> impl Iterator<Item = &'a Answer> {
+        indices.filter_map(|&index| match &self.records[index].1 {
             Record::Trials(answer) => Some(answer),
             _ => None,
         })
@@ -154,20 +178,27 @@ impl JournalFile {
             line.clear();
             let read = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line);
             let bytes = read.map_err(Error::io("read", &self.path))? as u64;
-            let (number, terminated) = (self.line_feeds + 1, line.ends_with(b"\n"));
             if bytes == MAX_LINE_BYTES {
-                return Err(self.error(Some(number), too_long()));
+                return Err(self.error(Some(self.line_feeds + 1), too_long()));
             }
-            if !terminated && record::is_torn(&line) {
-                return Ok(bytes > 0);
+            // No record holds a carriage return, so one can only end a line.
+            for part in line.split_inclusive(|&byte| byte == b'\r') {
+                let (number, fed, returned) = (self.line_feeds + 1, part.ends_with(b"\n"), part.ends_with(b"\r"));
+                let text = part.strip_prefix("\u{feff}".as_bytes()).unwrap_or(part);
+                if !fed && !returned && record::is_torn(text) {
+                    return Ok(true);
+                }
+                if !text.trim_ascii().is_empty() {
+                    let entered = Record::from_line(text).and_then(|record| self.enter(number, record));
+                    entered.map_err(|problem| self.error(Some(number), problem))?;
+                }
+                self.offset += part.len() as u64;
+                self.line_feeds += u64::from(fed || returned && !line.ends_with(b"\r\n"));
+                self.unterminated = !fed;
             }
-            if !line.trim_ascii().is_empty() {
-                let entered = Record::from_line(&line).and_then(|record| self.enter(number, record));
-                entered.map_err(|problem| self.error(Some(number), problem))?;
+            if !line.ends_with(b"\n") {
+                return Ok(false);
             }
-            self.offset += bytes;
-            self.line_feeds += u64::from(terminated);
-            self.unterminated = !terminated;
         }
     }
 
@@ -176,13 +207,27 @@ impl JournalFile {
         match &record {
             Record::Context(context) => drop(self.contexts.entry(context.id.clone()).or_default()),
             Record::Trials(answer) => match self.contexts.get_mut(&answer.context) {
-                Some(answers) => answers.push(index),
+                Some(trials) => {
+                    trials.by_batch_size.entry(answer.batch_size).or_default().push(index);
+                    trials.built.extend(answer.build.map(|_| index));
+                }
                 None => return Err(format!("no earlier line defines context {:?}", answer.context)),
             },
             Record::Note { .. } => self.notes.push(index),
         }
         self.records.push((line, record));
         Ok(())
+    }
+}
+
+/// Opening a pipe would wait for ever.
+fn expect_file(path: &Path) -> Result<(), Error> {
+    match fs::metadata(path) {
+        #[cfg(unix)]
+        Ok(found) if std::os::unix::fs::FileTypeExt::is_fifo(&found.file_type()) => {
+            Err(Error::format(path.display(), None, "it is a pipe, not a regular file"))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -94,9 +94,12 @@ impl Record {
     }
 }
 
-/// Whether an unterminated last line is the start of a record. After a power cut it may end in zeros.
+/// Whether an unterminated last line is the start of a record, and no more. After a power cut it may end in zeros.
 pub(super) fn is_torn(line: &[u8]) -> bool {
     let written = &line[..line.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)];
-    let whole = serde_json::from_slice::<serde::de::IgnoredAny>(line).is_ok();
-    !whole && (written.starts_with(OPENING) || OPENING.starts_with(written))
+    let begun = match serde_json::from_slice::<serde_json::Value>(written) {
+        Ok(_) => written.len() < line.len(),
+        Err(cause) => cause.is_eof(),
+    };
+    begun && (written.starts_with(OPENING) || OPENING.starts_with(written))
 }

@@ -9,13 +9,13 @@ use crate::evaluator::evaluate_checked;
 use crate::{Effort, Error, Evaluator, Outcome, Problem, Progress, Request, Settings, Summary, search};
 
 impl Landscape {
-    /// Runs an exhaustive [`search`], whatever `settings` say, and gives what it measured as a landscape too.
+    /// Runs an exhaustive [`search()`], whatever `settings` say, and gives what it measured as a landscape too.
     ///
     /// The rows are the grid, the defaults and the incumbents. The final times are those of each batch size's
     /// interleaved comparison of its 32 quickest configs and its default.
     ///
     /// # Errors
-    /// Those of [`search`].
+    /// Those of [`search()`].
     pub fn record<C: Clone>(
         space: &Space<C>,
         problems: &[Problem],
@@ -106,7 +106,8 @@ impl Evaluator for Recorder<'_> {
                     row.build = self.inner.build_facts(point).or(row.build);
                 }
                 Effort::Compare => row.final_us[lane] = us,
-                Effort::Final => {}
+                // Under a time limit, a config may have no other reading.
+                Effort::Final => row.quick_us[lane] = row.quick_us[lane].or(us),
             }
         }
         Ok(outcomes)

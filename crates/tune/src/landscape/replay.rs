@@ -39,7 +39,7 @@ pub struct ReplayChoice {
 }
 
 impl Landscape {
-    /// Runs [`search`](crate::search) over this landscape's configs, with the constraints and cost model of `space`.
+    /// Runs [`search`](crate::search()) over this landscape's configs, with the constraints and cost model of `space`.
     ///
     /// Columns are matched with axes by name, and an axis with no column keeps the base config's value. The space's own
     /// grid plays no part. A screen reads `quick_M`; any other request reads `final_M`, else `quick_M`. Skipped configs

@@ -6,6 +6,7 @@ use crate::{Engine, Error, FileName};
 /// The device's name as it appears in `name`. One that could lead out of a folder is refused.
 pub(super) fn spell(name: &FileName, engine: Engine, raw: &str) -> Result<String, Error> {
     let spelt = match engine {
+        Engine::Vllm if matches!(name, FileName::VllmLora { .. }) => raw.replace([' ', '-'], "_"),
         Engine::Vllm => {
             let joined = join_runs(raw, |c| c.is_whitespace() || c == '/');
             let is_h200 = joined.split('_').any(|word| word == "H200");

@@ -26,7 +26,7 @@ impl FileName {
     /// The environment variable that points the engine at a save folder, if it has one for this kind of file.
     pub fn folder_variable(&self, engine: Engine) -> Option<&'static str> {
         match (self, engine) {
-            (Self::FusedMoe { .. }, Engine::Vllm) | (Self::Mot { .. }, Engine::VllmOmni) => {
+            (Self::FusedMoe { .. } | Self::VllmLora { .. }, Engine::Vllm) | (Self::Mot { .. }, Engine::VllmOmni) => {
                 Some("VLLM_TUNED_CONFIG_FOLDER")
             }
             (Self::FusedMoe { .. }, Engine::Sglang) => Some("SGLANG_MOE_CONFIG_DIR"),
@@ -89,7 +89,9 @@ impl FileName {
             (Self::FusedMoe { .. }, Engine::Sglang) => {
                 &["srt/layers/moe/moe_runner/triton_utils", "srt/layers/moe/fused_moe_triton"]
             }
-            (Self::W8a8 { .. }, Engine::Sglang) => &["kernels/ops/gemm/configs", "srt/layers/quantization/configs"],
+            (Self::W8a8 { .. }, Engine::Sglang) => {
+                &["kernels/ops/gemm/configs", "kernels/ops/quantization/configs", "srt/layers/quantization/configs"]
+            }
             (Self::Lora { .. }, Engine::Sglang) => {
                 &["kernels/ops/lora/dense", "kernels/ops/gemm", "srt/lora/triton_ops"]
             }

@@ -147,6 +147,13 @@ pub enum FileName {
         /// Whatever tells the family's tables apart, in the order shown in the name.
         tags: Vec<(String, String)>,
     },
+    /// vLLM's LoRA kernels. One file holds all shapes.
+    #[doc(hidden)]
+    VllmLora {
+        kernel: LoraKernel,
+        /// Whether expand adds to the layer's output, as it does unless it has a stream of its own.
+        adds: bool,
+    },
 }
 
 impl FileName {
@@ -156,11 +163,18 @@ impl FileName {
         Self::Native { family: family.to_owned(), tags }
     }
 
+    /// Whether it is an engine's second file for a layer, which tiles the down product.
+    #[doc(hidden)]
+    pub fn is_down(&self) -> bool {
+        matches!(self, Self::FusedMoe { down: true, .. })
+    }
+
     /// The format of the file's contents.
     pub fn format(&self) -> Format {
         match self {
             Self::Mot { .. } => Format::Mot,
             Self::Native { .. } => Format::Native,
+            Self::VllmLora { .. } => Format::Nested,
             _ => Format::Flat,
         }
     }
@@ -203,6 +217,11 @@ impl FileName {
             (Self::Lora { kernel, k, rank, slices }, Engine::Sglang) => {
                 format!("lora_{kernel},K={k},R={rank},S={slices},device={device}")
             }
+            (Self::VllmLora { kernel, adds }, Engine::Vllm) => match (kernel, adds) {
+                (LoraKernel::Shrink, _) => format!("{device}_SHRINK"),
+                (LoraKernel::Expand, true) => format!("{device}_EXPAND_TRUE"),
+                (LoraKernel::Expand, false) => format!("{device}_EXPAND_FALSE"),
+            },
             (Self::Mot { dtype }, Engine::VllmOmni) => match dtype {
                 Dtype::W16a16 | Dtype::Int8W8a8 => format!("device_name={device},dtype=w16a16"),
                 Dtype::Fp8W8a8 | Dtype::Int8W8a16 => format!("device_name={device},dtype={dtype}"),
@@ -229,6 +248,7 @@ impl FileName {
         match self {
             Self::FusedMoe { .. } | Self::W8a8 { .. } => "vllm and sglang",
             Self::Lora { .. } => "sglang",
+            Self::VllmLora { .. } => "vllm",
             Self::Mot { .. } => "vllm-omni",
             Self::Native { .. } => "the native kernels",
         }

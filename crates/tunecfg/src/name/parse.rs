@@ -1,5 +1,7 @@
 //! From a file's name back to what it is for.
 
+use std::str::FromStr;
+
 use super::NATIVE_PREFIX;
 use crate::error::excerpt;
 use crate::{Dtype, Engine, Error, FileName, LoraKernel};
@@ -26,6 +28,17 @@ fn split(engine: Engine, file_name: &str) -> Result<(FileName, &str), String> {
         let mut parts = head.split(',');
         let family = parts.next().unwrap_or_default();
         return Ok((FileName::native(family, parts.map(|tag| tag.split_once('=').unwrap_or((tag, "")))), device));
+    }
+
+    let endings = [
+        ("_SHRINK", LoraKernel::Shrink, true),
+        ("_EXPAND_TRUE", LoraKernel::Expand, true),
+        ("_EXPAND_FALSE", LoraKernel::Expand, false),
+    ];
+    for (ending, kernel, adds) in endings {
+        if let Some(device) = stem.strip_suffix(ending).filter(|device| !device.contains("_FUSED_MOE_LORA_")) {
+            return Ok((FileName::VllmLora { kernel, adds }, device));
+        }
     }
 
     let (stem, down) = stem.strip_suffix("_down").map_or((stem, false), |stem| (stem, true));
@@ -100,4 +113,16 @@ impl<'a> Tags<'a> {
 
 fn size(text: &str) -> Option<u32> {
     text.trim().parse().ok().filter(|&size| size > 0)
+}
+
+/// Letter case is ignored, and `_` may stand for `-`.
+impl FromStr for Engine {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let word = text.replace('_', "-");
+        Self::ALL.iter().copied().find(|engine| engine.as_str().eq_ignore_ascii_case(&word)).ok_or_else(|| {
+            Error::unknown("engine", text, &Self::ALL.iter().map(|engine| engine.as_str()).collect::<Vec<_>>())
+        })
+    }
 }

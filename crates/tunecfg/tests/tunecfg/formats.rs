@@ -65,3 +65,27 @@ fn engines_have_one_spelling_everywhere() {
     }
     assert!("sglnag".parse::<Engine>().unwrap_err().to_string().contains("did you mean sglang?"));
 }
+
+#[test]
+fn a_nested_file_gives_every_shape_every_batch_size() {
+    let mut file = ConfigFile::parse(r#"{"2": {"1": {"8": {"64": {"16": {"block_m": "32"}}}}}}"#).unwrap();
+    assert_eq!((file.format(), file.quirks().len()), (Format::Nested, 1));
+    file.table_mut(Some(&Section::of_lora(2, 1, 128, 16))).unwrap().merge([(1, Entry::new().with("block_m", 16))], []);
+    assert!(file.table_mut(Some(&Section::new(128, 16))).is_err() && file.table_mut(None).is_err());
+    let shapes = r#"{"64":{"16":{"block_m":32}},"128":{"16":{"block_m":16}}}"#;
+    let text: String = file.to_string().split_whitespace().collect();
+    assert_eq!(text, format!(r#"{{"2":{{"1":{{"1":{shapes},"8":{shapes}}}}}}}"#));
+    assert_eq!(ConfigFile::parse(&text).unwrap().to_string(), file.to_string());
+}
+
+#[test]
+fn a_nested_file_that_ends_early_is_refused_by_line() {
+    for (inner, words) in
+        [("{}", "keyed by a size N"), (r#"{"block_m": 1}"#, "is not a size N"), (r#"{"1": 2}"#, "parameters")]
+    {
+        let error = ConfigFile::parse(format!("{{\"2\": {{\"1\": {{\"8\": {{\n\"64\": {inner}}}}}}}}}"))
+            .unwrap_err()
+            .to_string();
+        assert!(error.contains(words) && error.contains("line 2"), "{error}");
+    }
+}

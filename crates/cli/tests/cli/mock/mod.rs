@@ -1,9 +1,11 @@
-//! A GPU worker and a Python helper whose answers follow from a [`Scenario`] alone.
+//! A GPU worker, a Python and servers whose answers follow from a [`Scenario`] alone.
 //!
-//! A mock binary is the name of its tile, and a mock time is a hash of that name. Both mocks are this test executable,
+//! A mock binary is the name of its tile, and a mock time is a hash of that name. All the mocks are this test executable,
 //! which `child.sh` starts with one test selected.
 
 mod python;
+mod rival;
+mod server;
 mod worker;
 
 use std::io::{self, BufRead, Write};
@@ -17,8 +19,10 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 use crate::rig::Rig;
+pub use server::Conduct;
 
 pub const CHILD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/mock/child.sh");
+pub const SERVER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/mock/server.sh");
 pub const H100: &str = "NVIDIA H100 80GB HBM3";
 /// vLLM's default W8A8 tile. The mock makes it slower than any other.
 pub const DEFAULT_TILE: &str = "64/128/128/32/4/2";
@@ -37,6 +41,28 @@ pub struct Scenario {
     pub kernel: String,
     pub run_faults: Vec<(Victims, Fault)>,
     pub compile_faults: Vec<(Victims, Fault)>,
+    pub rival: Rival,
+    /// The untouched server, and the tuned one.
+    pub servers: [Conduct; 2],
+    /// Whether a server starts a process outside its group.
+    pub stray: bool,
+}
+
+/// The engine's own kernels.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Rival {
+    pub experts: String,
+    /// Their time over the tuned kernel's, in decode and in prefill.
+    pub times: [f64; 2],
+    pub difference: f64,
+    pub refusal: Option<String>,
+    pub import_error: Option<String>,
+}
+
+impl Default for Rival {
+    fn default() -> Self {
+        Self { experts: "TRITON".into(), times: [0.8, 0.5], difference: 0.03, refusal: None, import_error: None }
+    }
 }
 
 impl Default for Scenario {
@@ -50,6 +76,9 @@ impl Default for Scenario {
             kernel: "first".into(),
             run_faults: Vec::new(),
             compile_faults: Vec::new(),
+            rival: Rival::default(),
+            servers: [Conduct::Quick; 2],
+            stray: false,
         }
     }
 }
@@ -82,6 +111,8 @@ pub enum Deed {
     Started { pid: i32 },
     Compiled { tile: String },
     Measured { gpu: u64, task: String, tiles: Vec<String> },
+    Rival(Value),
+    Requested { model: String },
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
@@ -142,6 +173,8 @@ fn the_test_executable_can_act_as_a_child() {
         let scenario = serde_json::from_slice(&fs::read(folder().join("scenario.json")).unwrap()).unwrap();
         match role.as_str() {
             "worker" => worker::act(&scenario),
+            "rival" => rival::act(&scenario),
+            "server" => server::act(&scenario),
             command => python::act(&scenario, command),
         }
         process::exit(0);

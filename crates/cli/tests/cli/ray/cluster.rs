@@ -27,8 +27,11 @@ pub struct State {
     pub jobs: Vec<Job>,
     /// This many requests about jobs get a proxy's error.
     pub outage: u32,
+    /// This many jobs find no room, and time out before they start.
+    pub crowded: usize,
     /// Changes a job's log on its way out.
     pub tamper: fn(String) -> String,
+    unplaced: Vec<String>,
     packages: BTreeMap<String, Vec<u8>>,
 }
 
@@ -45,7 +48,15 @@ impl Cluster {
         fs::create_dir(node.path("bin"))
             .and_then(|()| std::os::unix::fs::symlink(TILETUNE, node.path("bin/tiletune")))
             .unwrap();
-        let state = State { node, jobs: Vec::new(), outage: 0, tamper: |log| log, packages: BTreeMap::new() };
+        let state = State {
+            node,
+            jobs: Vec::new(),
+            outage: 0,
+            crowded: 0,
+            tamper: |log| log,
+            unplaced: Vec::new(),
+            packages: BTreeMap::new(),
+        };
         let cluster = Self { address: listener.local_addr().unwrap().to_string(), state: Arc::new(Mutex::new(state)) };
         let state = Arc::downgrade(&cluster.state);
         thread::spawn(move || {
@@ -93,6 +104,9 @@ impl State {
                 self.outage -= 1;
                 return (502, Value::Null);
             }
+            (_, ["jobs", id, ..]) if self.unplaced.iter().any(|unplaced| unplaced == id) => {
+                json!({"status": "FAILED", "error_type": "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"})
+            }
             (_, ["jobs", id, action, ..]) => {
                 let Some(job) = self.jobs.iter_mut().find(|job| job.request["submission_id"] == *id) else {
                     return (404, Value::Null);
@@ -119,6 +133,10 @@ impl State {
 
     fn submit(&mut self, request: Value) -> Value {
         let (id, environment) = (request["submission_id"].as_str().unwrap(), &request["runtime_env"]);
+        if self.unplaced.len() < self.crowded {
+            self.unplaced.push(id.into());
+            return json!({"submission_id": id});
+        }
         let package = &self.packages[environment["working_dir"].as_str().unwrap()];
         zip::ZipArchive::new(Cursor::new(package)).unwrap().extract(self.node.path(id)).unwrap();
         let log = File::create(self.node.path(format!("{id}.log"))).unwrap();

@@ -167,3 +167,20 @@ fn the_token_and_the_address_are_checked_first() {
         Ran::of(tune(&rig, &cluster, W8A8).env_remove("RAY_AUTH_TOKEN").env(name, value)).succeeded();
     }
 }
+
+#[test]
+fn a_log_travels_to_the_nodes() {
+    let (rig, cluster) = (Rig::new(), Cluster::start(Scenario::default()));
+    let file = "N=128,K=512,device_name=NVIDIA_H100_80GB_HBM3,dtype=fp8_w8a8,block_shape=[128,128].json";
+    rig.write("mine.log", format!("starting\nConfig file not found at /site/{file}\n"));
+    Ran::of(&mut tune(&rig, &cluster, "--log mine.log --batch-size 1 --budget 2")).succeeded();
+    assert!(rig.path("tuned").join(file).is_file());
+}
+
+#[test]
+fn a_job_that_only_waits_for_room_does_not_fail() {
+    let (rig, cluster) = (Rig::new(), Cluster::start(Scenario::default()));
+    cluster.state().crowded = 4;
+    let ran = Ran::of(&mut tune(&rig, &cluster, &format!("{W8A8} --ray-shards 1"))).succeeded();
+    assert_eq!((ran.err.matches("still waits for 1 GPU").count(), rig.keys("tuned").len()), (4, 1));
+}

@@ -76,7 +76,7 @@ fn inside() {
         resumed["results"] == ran.json()["results"] && items(&resumed["tasks"]).iter().all(|task| task["configs"] == 0)
     );
 
-    let endless = Running::start(&mut tune("--qlen 512 --warm_up_iter 1000000000"));
+    let endless = Running::start(&mut tune("--qlen 512 --warm_up_iter 1000000"));
     wait_until("a job runs", || !jobs().is_empty() || endless.has_ended());
     let running = jobs();
     endless.signal(Signal::INT).failed(1, "interrupted");

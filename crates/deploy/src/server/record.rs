@@ -1,0 +1,73 @@
+//! What a save folder knows of servers: their engines' answers, their races and their proofs, in one journal.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tiletune_engines::Kernel;
+use tiletune_job::{Error, Report};
+use tiletune_prove::Proof;
+use tiletune_runner::store;
+use tiletune_tune::{Fingerprint, Journal};
+
+use super::race::RaceRecord;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    /// The engine's default kernels, by file.
+    Asked(BTreeMap<PathBuf, Kernel>),
+    Raced(RaceRecord),
+    /// `applied` is a hash of the flags and the files that the tuned side had.
+    Proved {
+        applied: String,
+        proof: Box<Proof>,
+    },
+    /// One that a later release wrote.
+    #[serde(untagged)]
+    Other(serde_json::Value),
+}
+
+pub fn folder(save_dir: &Path) -> PathBuf {
+    save_dir.join(store::JOURNALS)
+}
+
+fn path(save_dir: &Path) -> PathBuf {
+    folder(save_dir).join("servers.jsonl")
+}
+
+pub fn add(save_dir: &Path, server: &Fingerprint, record: &Record) -> Result<(), Error> {
+    Ok(Journal::open(path(save_dir))?.note(server, record)?)
+}
+
+/// One server's records, the latest first. A proof holds for the same files under other settings too.
+pub fn of(save_dir: &Path, server: &Fingerprint) -> Result<Vec<Record>, Error> {
+    let holds = |(own, record): &(Fingerprint, Record)| match record {
+        Record::Proved { .. } => ["engine", "device", "model"].iter().all(|fact| own.get(fact) == server.get(fact)),
+        _ => own == server,
+    };
+    let all = Journal::read(path(save_dir))?.notes()?;
+    Ok(all.into_iter().rev().filter(holds).map(|(_, record)| record).collect())
+}
+
+/// What a save folder's journals say of its files and of servers.
+pub fn results(save_dir: &Path) -> Result<Report, Error> {
+    tiletune_runner::results(save_dir, |report| add_records(save_dir, report))
+}
+
+/// Adds the races that were run with the files as they are now, and the proofs.
+fn add_records(save_dir: &Path, report: &mut Report) -> Result<(), Error> {
+    let mut seen = HashSet::new();
+    for (server, record) in Journal::read(path(save_dir))?.notes()?.into_iter().rev() {
+        match record {
+            Record::Raced(raced)
+                if seen.insert((server.clone(), raced.race.family.to_string())) && raced.is_current(save_dir) =>
+            {
+                raced.add_to(report);
+            }
+            Record::Proved { applied, proof } if seen.insert((server, applied.clone())) => report.proofs.push(*proof),
+            _ => {}
+        }
+    }
+    Ok(())
+}

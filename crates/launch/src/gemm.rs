@@ -1,0 +1,119 @@
+//! The host's side of the GEMM core in `kernels/gemm/`: its source, its macros and its tensor maps.
+
+use tiletune_space::{Cluster, GpuLimits, NativeGemm, NativePath, NativeTile, Rejection};
+
+use crate::Dtype;
+use crate::build::Build;
+use crate::value::Value;
+
+/// The core's source. It follows [`TYPES`](crate::native::TYPES), and a family's kernel follows it.
+pub const GEMM_CORE: &str = concat!(
+    include_str!("../kernels/gemm/layout.cuh"),
+    include_str!("../kernels/gemm/schedule.cuh"),
+    include_str!("../kernels/gemm/copy.cuh"),
+    include_str!("../kernels/gemm/promote.cuh"),
+    include_str!("../kernels/gemm/epilogue.cuh"),
+    "#if HOPPER\n",
+    include_str!("../kernels/gemm/hopper_ptx.cuh"),
+    include_str!("../kernels/gemm/claim.cuh"),
+    include_str!("../kernels/gemm/hopper_load.cuh"),
+    include_str!("../kernels/gemm/hopper.cuh"),
+    "#else\n",
+    include_str!("../kernels/gemm/ampere.cuh"),
+    "#endif\n",
+);
+
+/// A product on the core, with its number types.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gemm {
+    /// The sizes and the structure.
+    pub shape: NativeGemm,
+    types: [Dtype; 3],
+}
+
+impl Gemm {
+    /// A plain product, given the types of its input, weights and output.
+    pub fn new(n: u32, k: u32, [input, weights, output]: [Dtype; 3]) -> Self {
+        let mut shape = NativeGemm::new(n, k, input.bits());
+        (shape.weight_bits, shape.output_bits) = (weights.bits(), output.bits());
+        Self { shape, types: [input, weights, output] }
+    }
+
+    /// The compile of a family's kernel for a tile. `group_m` is no part of it, being an argument.
+    pub fn build(&self, symbol: &'static str, tile: &NativeTile, gpu: &GpuLimits) -> Result<Build, Rejection> {
+        use Dtype::{Bf16, F16, F32, Fp8, I8};
+        let (shape, [input, weights, output]) = (&self.shape, self.types);
+        Rejection::unless(
+            matches!((input, weights), (Bf16, Bf16 | I8) | (F16, F16 | I8) | (Fp8, Fp8)),
+            "the input and weights are both bfloat16, float16 or FP8, or the weights are int8 under a 16-bit input",
+        )?;
+        Rejection::unless(matches!(output, Bf16 | F16 | F32), "the output is bfloat16, float16 or float32")?;
+        shape.supported(gpu)?;
+        let block = shape.block(tile, gpu)?;
+        let [scale_n, scale_k] = shape.scale_block.unwrap_or([0, 0]);
+        let pair = match tile.cluster {
+            Cluster::SharedInput => "SHARE_INPUT",
+            Cluster::SharedWeights => "SHARE_WEIGHTS",
+            _ => "ALONE",
+        };
+        let numbers = [
+            ("SHAPE_N", shape.n),
+            ("SHAPE_K", shape.k),
+            ("GATED", shape.gated.into()),
+            ("GATHER", shape.gathers.into()),
+            ("SCALE_N", scale_n),
+            ("SCALE_K", scale_k),
+            ("HOPPER", (tile.path == NativePath::Wgmma).into()),
+            ("FP8_MMA", (tile.path == NativePath::MmaFp8).into()),
+            ("BLOCK_M", tile.block_m),
+            ("BLOCK_N", tile.block_n),
+            ("SWAP", tile.swap.into()),
+            ("SPLIT_K", tile.cluster.split_k()),
+            ("CLUSTER_BLOCKS", tile.cluster.blocks()),
+            ("BLOCKS_PER_SM", tile.blocks_per_sm),
+            ("STAGED_COLUMNS", block.staged_columns),
+            ("WARPGROUPS", block.warpgroups),
+            ("WIDTH_STEP", shape.width_step(tile)),
+            ("STAGES", block.stages),
+            ("SHARED_BYTES", block.shared_bytes),
+        ];
+        let build = Build { shared_bytes: block.shared_bytes, ..Build::new(symbol, block.threads) };
+        let build = numbers.into_iter().fold(build, |build, (name, value)| build.define(name, value));
+        let build = build.define("PAIR", pair).define_type("INPUT", input).define_type("WEIGHTS", weights);
+        let widths = (1..=tile.sides().1 / shape.width_step(tile)).map(|steps| steps * shape.width_step(tile));
+        let instructions: String = widths.map(|width| wgmma(input, width)).collect();
+        Ok(build.define_type("OUTPUT", output).define("FOR_EACH_WGMMA(EACH)", instructions))
+    }
+
+    /// The tensor map of a contiguous input of `rows` rows.
+    pub fn input_map<P>(&self, tile: &NativeTile, data: P, rows: u32) -> Value<P> {
+        let box_rows = if tile.cluster == Cluster::SharedInput { tile.block_m / 2 } else { tile.block_m };
+        self.map(tile, data, [1, rows], box_rows)
+    }
+
+    /// The tensor map of a stack of weight matrices.
+    pub fn weight_map<P>(&self, tile: &NativeTile, data: P, matrices: u32) -> Value<P> {
+        let halved = self.shape.gated || tile.cluster == Cluster::SharedWeights;
+        let rows = if self.shape.gated { 2 * self.shape.n } else { self.shape.n };
+        self.map(tile, data, [matrices, rows], if halved { tile.block_n / 2 } else { tile.block_n })
+    }
+
+    fn map<P>(&self, tile: &NativeTile, data: P, [matrices, rows]: [u32; 2], box_rows: u32) -> Value<P> {
+        let (element_bytes, shape) = (self.types[0].bytes(), [matrices, rows, self.shape.k]);
+        if tile.path == NativePath::Wgmma { Value::Map { data, element_bytes, shape, box_rows } } else { Value::Int(0) }
+    }
+}
+
+/// Spells out `wgmma` for `width` rows of the second side. Operands 0 to 2 are the two matrices and the switch.
+fn wgmma(input: Dtype, width: u32) -> String {
+    let (depth, kind, layouts) = match input {
+        Dtype::Fp8 => (32, "e4m3", ""),
+        Dtype::F16 => (16, "f16", ", 0, 0"),
+        _ => (16, "bf16", ", 0, 0"),
+    };
+    let each = |spell: fn(u32) -> String| (0..width / 2).map(spell).collect::<Vec<_>>().join(", ");
+    let operands = format!("{{{}}}, %0, %1, add, 1, 1{layouts}", each(|sum| format!("%{}", sum + 3)));
+    let instruction = format!("wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{kind}.{kind} {operands}");
+    format!("EACH({width}, \"{instruction}\", {}) ", each(|sum| format!("\"+f\"(sums[{sum}])")))
+}

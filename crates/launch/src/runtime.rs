@@ -1,0 +1,177 @@
+//! Native kernels in a caller's own context: compiled and loaded once, then launched on the caller's stream.
+#![allow(unsafe_code, reason = "launches on a caller's pointers")]
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_void;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use tiletune_space::{GpuLimits, Rejection};
+use tiletune_tunecfg::{Catalog, Engine, Entry, Layout, Table};
+
+use crate::build::Build;
+use crate::compile::CudaSource;
+use crate::driver::{self, Failure, Function, Geometry, Launcher, Module, Slot, native_argument};
+use crate::nvrtc::Nvrtc;
+use crate::value::Value;
+use crate::{Error, Kernel, Language, Source, Target};
+
+/// A borrowed `CUstream` or `cudaStream_t`. It is never synchronised or destroyed.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream(*mut c_void);
+
+impl Stream {
+    /// Wraps a raw stream; null is the default stream.
+    pub fn from_raw<T>(stream: *mut T) -> Self {
+        Self(stream.cast())
+    }
+}
+
+/// Compiles and loads native kernels for the calling thread's current CUDA context, which stays the caller's.
+///
+/// It is needed only while kernels are prepared, and can be dropped afterwards.
+pub struct Runtime {
+    gpu: GpuLimits,
+    /// Or why there is none.
+    nvrtc: OnceLock<Result<Arc<Nvrtc>, String>>,
+    cache_dir: PathBuf,
+    launcher: Launcher,
+}
+
+/// A kernel in a context. It must be dropped before that context is destroyed.
+#[derive(Clone)]
+pub struct Loaded {
+    function: Function,
+    geometry: Geometry,
+    launcher: Launcher,
+    _module: Arc<Module>,
+}
+
+impl std::fmt::Debug for Loaded {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Loaded").field("geometry", &self.geometry).finish_non_exhaustive()
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::Driver(failure.to_string())
+    }
+}
+
+impl Runtime {
+    /// Keeps binaries in `cache_dir`, so that a second start compiles nothing.
+    ///
+    /// NVRTC is sought in `$TILETUNE_NVRTC`, conda's and the toolkit's folders, and the loader's path.
+    pub fn current(cache_dir: impl AsRef<Path>) -> Result<Self, Error> {
+        let device = driver::current_device()
+            .map_err(|cause| Error::Driver(format!("this thread has no current CUDA context ({cause})")))?;
+        let (gpu, cache_dir) = (driver::limits(device)?, cache_dir.as_ref().to_owned());
+        Ok(Self { gpu, nvrtc: OnceLock::new(), cache_dir, launcher: Launcher::new()? })
+    }
+
+    /// The context's device.
+    pub fn gpu(&self) -> &GpuLimits {
+        &self.gpu
+    }
+
+    /// Compiles these builds of one source, in parallel, and loads them in order.
+    pub fn load(&self, source: Source, builds: impl IntoIterator<Item = Build>) -> Result<Vec<Loaded>, Error> {
+        let Language::Cuda(parts) = source.language() else {
+            return Err(Error::Kernel("only a native kernel can be loaded, and this is an engine's".into()));
+        };
+        let nvrtc = self.nvrtc.get_or_init(|| Nvrtc::find(&[]).map(Arc::new).map_err(|cause| cause.to_string()));
+        let arch = Target::new(self.gpu.clone()).arch();
+        let source = CudaSource::new(nvrtc.clone().map_err(Error::Toolchain)?, parts, arch, &self.cache_dir);
+
+        let builds: Vec<_> = builds.into_iter().collect();
+        let distinct = Vec::from_iter(builds.iter().collect::<HashSet<_>>());
+        let mut loaded = HashMap::new();
+        for (&build, (binary, cubin)) in distinct.iter().zip(source.binaries(&distinct)?) {
+            let module = Arc::new(Module::load(cubin)?);
+            let (threads, shared_bytes) = (binary.threads, binary.shared_bytes);
+            let geometry = Geometry { grid: [0; 3], threads, shared_bytes, dependent: arch >= 90 };
+            let function = module.function(&binary.symbol, shared_bytes)?;
+            loaded.insert(build, Loaded { function, geometry, launcher: self.launcher, _module: module });
+        }
+        Ok(builds.iter().map(|build| loaded[build].clone()).collect())
+    }
+
+    /// Loads a kernel for each entry of its table in `tables`, or of its defaults if there is none for this GPU.
+    pub fn load_table<K: Kernel + Layout>(
+        &self,
+        kernel: &K,
+        tables: &Catalog,
+        build: impl Fn(&K::Config) -> Result<Build, Rejection>,
+    ) -> Result<Table<(K::Config, Loaded)>, Error> {
+        let table = self.table(kernel, tables)?;
+        let builds = table.iter().map(|(_, config)| build(config)).collect::<Result<Vec<_>, _>>()?;
+        let loaded = self.load(kernel.source(), builds)?;
+        Ok(table.iter().zip(loaded).map(|((size, config), loaded)| (size, (config.clone(), loaded))).collect())
+    }
+
+    /// Whether `tables` has a table for a kernel on this GPU.
+    #[doc(hidden)]
+    pub fn has_table(&self, kernel: &impl Layout, tables: &Catalog) -> Result<bool, Error> {
+        Ok(tables.table::<Entry>(&kernel.file_name(), Engine::Native, &self.gpu.name)?.is_some())
+    }
+
+    /// A kernel's table in `tables`, or its defaults if there is none for this GPU.
+    pub fn table<K: Kernel + Layout>(&self, kernel: &K, tables: &Catalog) -> Result<Table<K::Config>, Error> {
+        let defaults = || {
+            kernel.standard_batch_sizes().into_iter().map(|size| (size, kernel.default_entry(size))).collect::<Table>()
+        };
+        let tuned = tables.table(&kernel.file_name(), Engine::Native, &self.gpu.name)?;
+        Ok(tuned.map_or_else(|| defaults().to_typed(), Ok)?)
+    }
+}
+
+impl Loaded {
+    /// Enqueues the kernel; an empty grid is no launch. It never compiles, allocates or waits, so it can be captured.
+    ///
+    /// # Safety
+    /// The kernel's context is current and owns `stream`. `values` are the kernel's parameters, and each address leads
+    /// to as much device memory as the kernel uses there, which stays valid until it has run.
+    pub unsafe fn launch<const N: usize>(
+        &self,
+        stream: Stream,
+        grid: [u32; 3],
+        values: [Value<u64>; N],
+    ) -> Result<(), Error> {
+        if grid.contains(&0) {
+            return Ok(());
+        }
+        let mut slots = [Slot([0; 128]); N];
+        for (slot, value) in slots.iter_mut().zip(values) {
+            *slot = native_argument(value)?;
+        }
+        let mut pointers = slots.each_mut().map(|slot| std::ptr::from_mut(slot).cast());
+        // SAFETY: the caller's promise.
+        Ok(unsafe {
+            self.launcher.launch(self.function, Geometry { grid, ..self.geometry }, stream.0.cast(), &mut pointers)
+        }?)
+    }
+}
+
+/// Refuses an address that a kernel's 16-byte accesses would fault on.
+pub fn require_aligned(addresses: &[(&str, u64)]) -> Result<(), Error> {
+    match addresses.iter().find(|(_, address)| *address == 0 || !address.is_multiple_of(16)) {
+        Some((name, address)) => {
+            Err(Error::Argument(format!("{name} is at {address:#x}, but must be a multiple of 16 and not null")))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Refuses the address of a list of 4-byte values, where one is given, that is null or that a kernel would fault on.
+#[doc(hidden)]
+pub fn require_words(addresses: &[(&str, Option<u64>)]) -> Result<(), Error> {
+    for &(name, address) in addresses {
+        if let Some(address) = address.filter(|&address| address == 0 || !address.is_multiple_of(4)) {
+            return Err(Error::Argument(format!(
+                "{name} is at {address:#x}, but must be a multiple of 4 and not null"
+            )));
+        }
+    }
+    Ok(())
+}

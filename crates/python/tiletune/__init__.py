@@ -1,0 +1,4 @@
+"""tiletune's kernels for Python. Importing this loads nothing.
+
+`tiletune.cpu` is the CPU expert layer on torch tensors, and `tiletune.kt` offers it in kt-kernel's place.
+"""

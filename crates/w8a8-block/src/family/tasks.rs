@@ -1,0 +1,86 @@
+//! The block-FP8 linear layers of a model.
+
+use tiletune_family::shapes::{Linear, Model, Parallel, QuantFormat, Quantization};
+use tiletune_family::{Draft, Error, GpuTask, MOST_OUTPUTS, Precision, Scope, json};
+use tiletune_launch::Dtype;
+use tiletune_tunecfg::Engine;
+
+use crate::{Native, W8a8};
+
+const BUDGET: usize = 96;
+
+/// `[N, K]`, and the model's layer if it is one.
+type Shape = ([u32; 2], Option<Linear>);
+
+pub fn fp8_block(quantization: Option<&Quantization>) -> Option<[u32; 2]> {
+    quantization.filter(|stored| stored.format == QuantFormat::Fp8W8a8)?.block_shape()
+}
+
+/// Whether the model is in block FP8 as a whole, or in any of its linear layers.
+pub fn has_fp8_blocks(model: &Model) -> Result<bool, Error> {
+    let layers = || model.linear_layers(Parallel::SINGLE).unwrap_or_default();
+    Ok(fp8_block(model.quantization()?.as_ref()).is_some()
+        || layers().iter().any(|layer| fp8_block(layer.quantization.as_ref()).is_some()))
+}
+
+pub fn drafts(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
+    let job = scope.job;
+    if matches!(job.dtype, Precision::Int8W8a8 | Precision::Int8W8a16 | Precision::Int4W4a16) {
+        return Err(Error::usage("w8a8-block is tuned for FP8 inputs only"));
+    }
+    let own = scope.model.map(|model| model.quantization()).transpose()?.flatten();
+    let mut shapes = scope.given_shapes();
+    if job.script_shapes {
+        shapes.extend(script_shapes(scope.parallel.tp())?.map(|shape| (shape, None)));
+    }
+    if let Some(model) = scope.model.filter(|_| shapes.is_empty()) {
+        let mut layers = match scope.host {
+            Engine::Native => model.linear_layers(scope.parallel)?,
+            _ => model.served_layers(scope.parallel, scope.conventions())?,
+        };
+        match has_fp8_blocks(model)? {
+            true => layers.retain(|layer| fp8_block(layer.quantization.as_ref()).is_some()),
+            false => scope.notes.push("the model is not in block FP8, so these files are for a copy that is".into()),
+        }
+        shapes = layers.into_iter().map(|layer| ([layer.n, layer.k], Some(layer))).collect();
+    }
+    let output = match job.out_dtype {
+        Precision::Auto | Precision::W16a16 => scope.activations()?,
+        Precision::Bf16 => Dtype::Bf16,
+        Precision::Fp16 => Dtype::F16,
+        Precision::Fp32 => Dtype::F32,
+        _ => return Err(Error::usage("--out-dtype is bfloat16, float16 or float32")),
+    };
+    if let Some(([n, _], _)) =
+        shapes.iter().find(|([n, _], _)| u64::from(*n) * u64::from(job.most_tokens()) > MOST_OUTPUTS)
+    {
+        return Err(Error::usage(format!("{} tokens by {n} outputs are too many for one launch", job.most_tokens())));
+    }
+
+    let draft = |([n, k], layer): Shape| {
+        let stored = layer.as_ref().map_or(own.as_ref(), |layer| layer.quantization.as_ref());
+        let block = job.block_shape.or(fp8_block(stored)).unwrap_or([128, 128]);
+        let (mut kernel, title) = (W8a8::new(scope.engine, n, k), format!("{n}x{k}"));
+        (kernel.block, kernel.output) = (block, output);
+        let shape = json!({"N": n, "K": k, "dtype": "fp8_w8a8", "block_shape": block, "out_dtype": output.name()});
+        let backend = match scope.engine {
+            Engine::Native => scope.native(Native::new(kernel, &scope.gpu(), job.gpu_path), &title, "")?,
+            _ => Box::new(GpuTask::new(kernel, BUDGET)),
+        };
+        Ok(scope.draft(title, shape, backend).of_layer(layer.as_ref()))
+    };
+    shapes.into_iter().map(draft).collect()
+}
+
+/// The DeepSeek-V3 shapes in the engines' own W8A8 tuner: whole, split along N, and split along K.
+fn script_shapes(tp: u32) -> Result<impl Iterator<Item = [u32; 2]>, Error> {
+    const WHOLE: [[u32; 2]; 5] = [[576, 7168], [24576, 7168], [32768, 512], [7168, 16384], [7168, 18432]];
+    const BY_N: [[u32; 2]; 6] =
+        [[36864, 7168], [24576, 7168], [32768, 512], [24576, 1536], [12288, 7168], [4096, 7168]];
+    const BY_K: [[u32; 2]; 3] = [[7168, 18432], [7168, 16384], [7168, 2048]];
+    let mut split = BY_N.map(|[n, _]| n).into_iter().chain(BY_K.map(|[_, k]| k));
+    if let Some(size) = split.find(|size| !size.is_multiple_of(tp)) {
+        return Err(Error::usage(format!("the DeepSeek-V3 size {size} does not divide by --tp-size {tp}")));
+    }
+    Ok(WHOLE.into_iter().chain(BY_N.map(|[n, k]| [n / tp, k])).chain(BY_K.map(|[n, k]| [n, k / tp])))
+}
