@@ -35,7 +35,7 @@ fn sorted(list: impl Iterator<Item = Value>) -> Value {
     list.map(|item| item.to_string()).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-fn hold_to(engine: Engine, release: &str) {
+fn hold_to(engine: Engine, releases: &[&str]) {
     let (rig, folder) = (Rig::new(), workspace().join("../shared/data/models"));
     let expected = rig.read(folder.join("expected.json").to_str().unwrap());
     let (mut questions, mut jobs) = (Vec::new(), Vec::new());
@@ -58,7 +58,8 @@ fn hold_to(engine: Engine, release: &str) {
     }
     rig.write("questions.json", json!(questions).to_string());
     let mut python = rig.program(variable("TILETUNE_TEST_PYTHON").to_str().unwrap());
-    python.arg("-B").arg(workspace().join("crates/cli/tests/cli/layouts/servers.py")).arg(package(release));
+    python.arg("-B").arg(workspace().join("crates/cli/tests/cli/layouts/servers.py"));
+    python.args(releases.iter().map(|release| package(release)));
     let answers = Ran::of(python.stdin(File::open(rig.path("questions.json")).unwrap())).succeeded().json();
     assert_eq!(items(&answers).len(), jobs.len());
 
@@ -70,8 +71,7 @@ fn hold_to(engine: Engine, release: &str) {
             false => Ok(json!([])),
         };
         let agrees = |ours: &Result<Value, String>, part| {
-            ours.as_ref()
-                .is_ok_and(|ours| answer[part].is_null() || *ours == sorted(items(&answer[part]).iter().cloned()))
+            ours.as_ref().is_ok_and(|ours| *ours == sorted(items(&answer[part]).iter().cloned()))
         };
         let is_right = match answer.get("refusal") {
             Some(_) => linear.is_err() || experts.is_err(),
@@ -87,11 +87,11 @@ fn hold_to(engine: Engine, release: &str) {
 #[test]
 #[ignore = "needs ../shared, the engines' wheels and Python"]
 fn every_layout_is_planned_as_vllm_builds_it() {
-    hold_to(Engine::Vllm, VLLM);
+    hold_to(Engine::Vllm, &[VLLM, "vllm-0.26.0"]);
 }
 
 #[test]
 #[ignore = "needs ../shared, the engines' wheels and Python"]
 fn every_layout_is_planned_as_sglang_builds_it() {
-    hold_to(Engine::Sglang, SGLANG);
+    hold_to(Engine::Sglang, &[SGLANG]);
 }

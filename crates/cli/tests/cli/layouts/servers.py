@@ -1,10 +1,11 @@
 """Builds models with an engine's own code, and says which weights one rank has.
 
-    servers.py PACKAGE < questions.json
+    servers.py PACKAGE [EARLIER] < questions.json
 
 A question has the path of a model's config, and a layout. Its answer has the `linear` layers that take the model's
-quantisation, as [N, K] (null if the engine's own code builds none), and the `experts`, as [E, N, hidden, top-k, scale
-block]; or else the engine's `refusal`.
+quantisation, as [N, K], and the `experts`, as [E, N, hidden, top-k, scale block]; or else the engine's `refusal`.
+
+vLLM leaves some models' linear layers to transformers. Those are built by the EARLIER release, which has code for them.
 """
 
 from __future__ import annotations
@@ -119,7 +120,7 @@ class Server:
             self.build(name, self.config({**fields, "architectures": [name]}), question)
         except (AssertionError, ValueError) as refusal:
             return {"refusal": repr(refusal)}
-        return {"linear": sorted(self.linear) or None, "experts": sorted(self.experts)}
+        return {"linear": sorted(self.linear), "experts": sorted(self.experts)}
 
     def config(self, stated):
         """What transformers would add, and the engine's own class where the model needs its properties."""
@@ -144,7 +145,7 @@ class Vllm(Server):
     FOLDERS = ["model_executor/models"]
     CONFIGS = {}
 
-    def __init__(self, root):
+    def __init__(self, root, earlier=None):
         def group(size):
             ranks = Loose(size=lambda: size, rank=int)
             return Loose(world_size=size, rank_in_group=0, is_first_rank=True, is_last_rank=True, device_group=ranks)
@@ -170,6 +171,7 @@ class Vllm(Server):
             ":divide",
             ":round_up",
         ]
+        self.earlier = earlier and Vllm(earlier)
         super().__init__(root, followed, given)
 
     def make_layers(self, count, make, prefix):
@@ -202,8 +204,11 @@ class Vllm(Server):
         self.vllm_config.mamba_config = Loose(prefill_backend="triton")
         if name in self.classes:
             self.engine[self.classes[name]](vllm_config=self.vllm_config)
-        elif question["experts"]:
-            # vLLM leaves this model's layers to transformers, but not its experts.
+            return
+        answer = self.earlier.answer(question)
+        assert "refusal" not in answer, answer
+        self.linear.update(answer["linear"])
+        if question["experts"]:
             self.moe(*question["experts"])
 
     def moe(self, num_experts, top_k, hidden_size, intermediate_size, has_bias=False, **_):
@@ -328,6 +333,6 @@ class Sglang(Server):
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1])
-    server = {"vllm": Vllm, "sglang": Sglang}[root.name](root)
+    root, *earlier = map(Path, sys.argv[1:])
+    server = {"vllm": Vllm, "sglang": Sglang}[root.name](root, *earlier)
     json.dump([server.answer(question) for question in json.load(sys.stdin)], sys.stdout)
