@@ -11,7 +11,7 @@ mod experts;
 mod model;
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result};
 use clap::Parser;
@@ -69,14 +69,15 @@ fn time(model: &mut Model) -> Result<()> {
     // Varied tokens, so that every expert gets some.
     let tokens: Vec<u32> = (1..=PREFILL as u32).map(|at| at * 7919 % 40000).collect();
     for (name, tokens, step) in [("prefill", &tokens[..], PREFILL), ("decode", &tokens[..DECODE], 1)] {
-        let mut best = 0.0_f64;
+        let mut best = (Duration::MAX, Duration::ZERO);
         for _ in 0..3 {
             model.forget();
             let start = Instant::now();
             tokens.chunks(step).try_for_each(|tokens| model.next(tokens).map(drop))?;
-            best = best.max(tokens.len() as f64 / start.elapsed().as_secs_f64());
+            best = best.min((start.elapsed(), model.in_experts));
         }
-        println!("{name}: {best:.1} tokens/s");
+        let (rate, share) = (tokens.len() as f64 / best.0.as_secs_f64(), 100.0 * best.1.div_duration_f64(best.0));
+        println!("{name}: {rate:.1} tokens/s, {share:.0}% of the time in the experts");
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use candle_core::quantized::{GgmlDType, QMatMul, QTensor};
@@ -38,6 +39,8 @@ struct Block {
 
 pub struct Model {
     pub config: Config,
+    /// The time in routers and experts since the context was empty.
+    pub in_experts: Duration,
     embedding: Tensor,
     blocks: Vec<Block>,
     norm: RmsNorm,
@@ -79,11 +82,13 @@ impl Model {
             });
         }
         let embedding = weight("embed_tokens")?;
-        Ok(Self { head: product(&embedding, GgmlDType::Q6K)?, norm: norm("norm")?, embedding, blocks, config })
+        let head = product(&embedding, GgmlDType::Q6K)?;
+        Ok(Self { head, norm: norm("norm")?, embedding, blocks, config, in_experts: Duration::ZERO })
     }
 
     pub fn forget(&mut self) {
         self.blocks.iter_mut().for_each(|block| block.cache.reset());
+        self.in_experts = Duration::ZERO;
     }
 
     /// Takes more tokens, and gives the likeliest next one.
@@ -118,8 +123,10 @@ impl Model {
             let mixed =
                 shares.matmul(&values)?.reshape((heads, count, size))?.transpose(0, 1)?.reshape(state.shape())?;
             state = (&state + (block.output.forward(&mixed)? * self.config.residual_multiplier)?)?;
-            state = (&state
-                + (block.experts.forward(&block.norms[1].forward(&state)?)? * self.config.residual_multiplier)?)?;
+            let (input, entered) = (block.norms[1].forward(&state)?, Instant::now());
+            let output = block.experts.forward(&input)?;
+            self.in_experts += entered.elapsed();
+            state = (&state + (output * self.config.residual_multiplier)?)?;
         }
         let logits = self.head.forward(&self.norm.forward(&state.narrow(0, count - 1, 1)?)?)?;
         Ok(logits.squeeze(0)?.argmax(0)?.to_scalar()?)

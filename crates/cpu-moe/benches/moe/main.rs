@@ -4,6 +4,7 @@ mod cells;
 mod drivers;
 mod paths;
 mod peers;
+mod saved;
 
 use anyhow::{Result, bail};
 use clap::{CommandFactory, Parser, Subcommand};
@@ -28,6 +29,8 @@ enum Mode {
     Peers(peers::Arguments),
     /// Checks and times each instruction-set path, then measures how the fastest scales with threads.
     Paths(paths::Arguments),
+    /// Saves the cells' layers, and times opening them from the page cache.
+    Saved(cells::Cells),
 }
 
 fn main() -> Result<()> {
@@ -36,6 +39,7 @@ fn main() -> Result<()> {
         Some(Mode::Cells(cells)) => cells::run(&cells),
         Some(Mode::Peers(arguments)) => peers::run(&arguments),
         Some(Mode::Paths(arguments)) => paths::run(&arguments),
+        Some(Mode::Saved(cells)) => saved::run(&cells),
         None if arguments.bench => cells::run(&cells::Cells::parse_from(["cells"])),
         None => Ok(Arguments::command().print_help()?),
     }
