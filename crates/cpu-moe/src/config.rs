@@ -51,7 +51,8 @@ pub enum Prefetch {
     Off,
     /// The first level.
     L1,
-    /// The second level, which on Intel's servers can have more misses in flight.
+    /// The second level, which can have more misses in flight. On AMD, the int8 weights of an expert with at most four
+    /// tokens are left to the hardware.
     L2,
 }
 
@@ -76,7 +77,7 @@ impl Config {
             n_block_down_prefi: share(shape.hidden, 2, 256),
             path,
             micro_tile: path.max_micro_tile() as u32,
-            prefetch: if path == Path::Amx { Prefetch::L2 } else { Prefetch::L1 },
+            prefetch: if cfg!(target_arch = "x86_64") { Prefetch::L2 } else { Prefetch::L1 },
             threads: threads.try_into().unwrap_or(u32::MAX),
         }
     }

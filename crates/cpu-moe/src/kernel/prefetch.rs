@@ -4,12 +4,25 @@
 //! and the multiplier would idle during the first. So a pass of several sweeps fetches all of the next pass's weights.
 //! A pass of one sweep is a plain stream, and only stays a little ahead of itself.
 
-use super::Pass;
+use super::{Coding, FEW_TOKENS, Pass};
 use crate::Prefetch;
 use crate::weights::{GROUP, LINE};
 
 /// How far ahead a stream fetches: 30 GB/s times a memory latency of 130 ns.
 const LEAD_BYTES: usize = 4096;
+
+/// Whether the hardware follows a stream faster without help, if the multiplies keep up with it. Zen 4 does, by a fifth.
+fn streams_unaided() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        static IS_AMD: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+            raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|vendor| vendor.as_str() == "AuthenticAMD")
+        });
+        *IS_AMD
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
 
 /// A cursor over two runs of memory, one after the other.
 #[derive(Clone, Copy)]
@@ -26,11 +39,15 @@ impl Fetcher {
     #[inline(always)]
     pub(super) fn new(pass: &Pass<'_>, sweeps: usize) -> Self {
         let Pass { weights, upcoming, upcoming_header: header_bytes, prefetch: level, .. } = *pass;
+        let head = &upcoming[..upcoming.len().min(header_bytes + LEAD_BYTES)];
+        let keeps_up = matches!(pass.coding, Coding::Int8) && pass.tiles.rows <= FEW_TOKENS;
         let (first, then): (&[u8], &[u8]) = match (level, sweeps) {
             (Prefetch::Off, _) => (&[], &[]),
-            (_, 1) => {
-                (&weights[LEAD_BYTES.min(weights.len())..], &upcoming[..upcoming.len().min(header_bytes + LEAD_BYTES)])
+            // It cannot foresee a jump, though.
+            (Prefetch::L2, 1) if keeps_up && streams_unaided() => {
+                (if upcoming.as_ptr() == weights.as_ptr_range().end { &[] } else { head }, &[])
             }
+            (_, 1) => (&weights[LEAD_BYTES.min(weights.len())..], head),
             _ => (upcoming, &[]),
         };
         let steps = sweeps * pass.depths.len() / GROUP;
