@@ -5,7 +5,8 @@
 //! RUSTFLAGS=-Ctarget-cpu=native cargo run --release -- granite 'Why is the sky blue?'
 //! ```
 //!
-//! candle needs that flag to use vectors. tiletune finds them when it runs.
+//! candle needs that flag to use vectors. tiletune finds them when it runs. Set `RAYON_NUM_THREADS` too, or candle
+//! counts the cores again at every f32 product.
 
 mod experts;
 mod model;
