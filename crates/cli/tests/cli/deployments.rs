@@ -51,6 +51,20 @@ fn the_engines_flags_lay_the_model_out() {
 }
 
 #[test]
+fn a_copy_in_fp8_has_no_files_for_layers_that_the_engine_keeps_in_16_bits() {
+    let rig = Rig::new();
+    let config = json!({
+        "architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "hidden_size": 512, "intermediate_size": 256,
+        "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64,
+        "num_local_experts": 4, "num_experts_per_tok": 2,
+    });
+    rig.write("model/config.json", config.to_string());
+    let on = |engine: &str| plan(&rig, &format!("w8a8-block --model model -tp 1 --engine {engine}"), H100);
+    assert_eq!(files(&on("vllm").succeeded()), ["N=768,K=512 [128,128]", "N=512,K=512 [128,128]"]);
+    on("sglang").failed(1, "runs none of this model's linear layers in block FP8");
+}
+
+#[test]
 fn a_layout_that_the_engine_refuses_is_refused() {
     let rig = Rig::new();
     for (flags, code, words) in [

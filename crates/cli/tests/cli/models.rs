@@ -83,6 +83,10 @@ fn moe_files() {
 fn w8a8_shapes() {
     let on = |engine: &'static str, block: &'static str| {
         for_each_model(|rig, name, model| {
+            // The rows are gpt-oss's attention, which SGLang keeps in 16 bits.
+            if engine == "sglang" && name.starts_with("gpt-oss") {
+                return 0;
+            }
             // The rows have the shared expert's layers, which SGLang does not run once it has fused them.
             let flags = format!("w8a8-block --engine {engine} --disable-shared-experts-fusion");
             plan_each(rig, name, &flags, &model["linear"], |layers, tasks, case| {

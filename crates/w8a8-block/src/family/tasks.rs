@@ -1,6 +1,6 @@
 //! The block-FP8 linear layers of a model.
 
-use tiletune_family::shapes::{Linear, Model, Parallel, QuantFormat, Quantization};
+use tiletune_family::shapes::{Linear, Model, Parallel, QuantFormat, Quantization, Scales};
 use tiletune_family::{Draft, Error, GpuTask, MOST_OUTPUTS, Precision, Scope, json};
 use tiletune_launch::Dtype;
 use tiletune_tunecfg::Engine;
@@ -34,13 +34,20 @@ pub fn drafts(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
         shapes.extend(script_shapes(scope.parallel.tp())?.map(|shape| (shape, None)));
     }
     if let Some(model) = scope.model.filter(|_| shapes.is_empty()) {
-        let mut layers = match scope.host {
-            Engine::Native => model.linear_layers(scope.parallel)?,
-            _ => model.served_layers(scope.parallel, scope.conventions())?,
+        let layers_of = |model: &Model| match scope.host {
+            Engine::Native => model.linear_layers(scope.parallel),
+            _ => model.served_layers(scope.parallel, scope.conventions()),
         };
-        match has_fp8_blocks(model)? {
-            true => layers.retain(|layer| fp8_block(layer.quantization.as_ref()).is_some()),
-            false => scope.notes.push("the model is not in block FP8, so these files are for a copy that is".into()),
+        let mut layers;
+        if has_fp8_blocks(model)? {
+            layers = layers_of(model)?;
+            layers.retain(|layer| fp8_block(layer.quantization.as_ref()).is_some());
+        } else {
+            // The engines keep some layers in 16 bits whatever the checkpoint holds.
+            let fp8 = Quantization::new(QuantFormat::Fp8W8a8, Scales::Tensor);
+            layers = layers_of(&model.clone().with_quantization(Some(fp8)))?;
+            layers.retain(|layer| layer.quantization.is_some());
+            scope.notes.push("the model is not in block FP8, so these files are for a copy that is".into());
         }
         shapes = layers.into_iter().map(|layer| ([layer.n, layer.k], Some(layer))).collect();
     }

@@ -26,7 +26,10 @@ fn layouts(engine: Engine) -> impl Iterator<Item = (u32, u32, bool)> {
 fn planned(job: &Job, family: Family, sizes: &[&str]) -> Result<Value, String> {
     let mut job = job.clone();
     job.family = Some(family);
-    let tasks = tiletune::plan(&job).map_err(|error| error.to_string())?.tasks;
+    let tasks = match tiletune::plan(&job).map_err(|error| error.to_string()) {
+        Err(reason) if reason.contains("runs none of this model's linear layers") => Vec::new(),
+        plan => plan?.tasks,
+    };
     let sizes = tasks.iter().map(|task| Value::from_iter(sizes.iter().map(|&size| task.shape[size].clone())));
     Ok(sorted(sizes))
 }
