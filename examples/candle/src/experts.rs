@@ -9,8 +9,10 @@ use candle_core::{Module, Tensor};
 use candle_nn::Linear;
 use tiletune_cpu_moe::{Batch, Layer, Pool};
 
+type Job = Box<dyn FnOnce() + Send>;
+
 /// The jobs that the layer has handed out, for candle's threads to take.
-static JOBS: LazyLock<Mutex<Vec<Box<dyn FnOnce() + Send>>>> = LazyLock::new(Mutex::default);
+static JOBS: LazyLock<Mutex<Vec<Job>>> = LazyLock::new(Mutex::default);
 
 /// candle's threads stay awake between its products, so threads of our own would compete with them for cores. An
 /// engine on rayon passes `rayon::spawn` here, and needs no `lend`.
