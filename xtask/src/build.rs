@@ -34,9 +34,21 @@ pub fn link_folder(library: &Path) -> anyhow::Result<PathBuf> {
     Ok(folder)
 }
 
+/// A program that builds, without the variables in which `cargo run` describes xtask itself. Some build scripts watch
+/// them, and would have their dependents built again after every plain `cargo build`.
+pub fn builder(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os() {
+        if name.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
 /// Runs `cargo build`, and gives what it says of each thing that it built.
 fn build(customise: impl FnOnce(&mut Command)) -> anyhow::Result<Vec<Value>> {
-    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    let mut cargo = builder(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--message-format", "json-render-diagnostics"]);
     customise(cargo.arg("--manifest-path").arg(workspace().join("Cargo.toml")));
     let output = cargo.stderr(Stdio::inherit()).output().context("cannot run cargo")?;

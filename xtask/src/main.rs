@@ -51,7 +51,7 @@ fn wheel(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> 
     let arguments: Vec<_> = arguments.collect();
     let profile = arguments.windows(2).find(|pair| pair[0] == "--profile").map(|pair| pair[1].as_os_str());
     build::python_library(profile.unwrap_or("release".as_ref()))?;
-    let mut maturin = Command::new("maturin");
+    let mut maturin = build::builder("maturin");
     maturin
         .arg("build")
         .args(arguments)
