@@ -83,13 +83,15 @@ fn moe_files() {
 fn w8a8_shapes() {
     let on = |engine: &'static str, block: &'static str| {
         for_each_model(|rig, name, model| {
-            // The rows are gpt-oss's attention, which SGLang keeps in 16 bits.
+            let mut rows = model["linear"].clone();
             if engine == "sglang" && name.starts_with("gpt-oss") {
-                return 0;
+                rows = fields(&rows)
+                    .map(|(layout, _)| (layout, json!({"error": "its attention stays in 16 bits"})))
+                    .collect();
             }
             // The rows have the shared expert's layers, which SGLang does not run once it has fused them.
             let flags = format!("w8a8-block --engine {engine} --disable-shared-experts-fusion");
-            plan_each(rig, name, &flags, &model["linear"], |layers, tasks, case| {
+            plan_each(rig, name, &flags, &rows, |layers, tasks, case| {
                 let file = |(_, shape): (_, &Value)| {
                     format!(
                         "N={},K={},device_name=Some_GPU,dtype=fp8_w8a8,block_shape={block}.json",
