@@ -1,12 +1,12 @@
 // The end of an expert layer: each token's weighted results, added in fp32 in the order of its choices.
 //
-//   output[t, n] = sum over j with ids[t, j] >= 0 of partial[t * TOP_K + j, n]
+//   output[t, n] = factor * sum over j with ids[t, j] >= 0 of partial[t * TOP_K + j, n]
 //
 // Both are row-major with HIDDEN columns, and a thread takes 8. The host defines HIDDEN, TOP_K and INPUT.
 
 static_assert(HIDDEN % 8 == 0, "a thread loads 8 columns");
 
-extern "C" __global__ void __launch_bounds__(256) sum(const uint4* partial, const int* ids, uint4* output, int tokens) {
+extern "C" __global__ void __launch_bounds__(256) sum(const uint4* partial, const int* ids, uint4* output, int tokens, float factor) {
   constexpr int CHUNKS = HIDDEN / 8;
   await_earlier_kernels();
   const u64 index = (u64)blockIdx.x * blockDim.x + threadIdx.x, token = index / CHUNKS;
@@ -22,5 +22,6 @@ extern "C" __global__ void __launch_bounds__(256) sum(const uint4* partial, cons
     const u32 pairs[4] = {part.x, part.y, part.z, part.w};
     UNROLL for (int i = 0; i < 8; i++) sums[i] += widen<INPUT>(pairs[i / 2] >> i % 2 * 16);
   }
+  UNROLL for (float& each : sums) each *= factor;
   output[index] = {pack<INPUT>(sums[0], sums[1]), pack<INPUT>(sums[2], sums[3]), pack<INPUT>(sums[4], sums[5]), pack<INPUT>(sums[6], sums[7])};
 }

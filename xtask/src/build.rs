@@ -70,16 +70,24 @@ pub fn release(targets: &[&str], cuda: Option<&Path>) -> anyhow::Result<BTreeMap
     Ok(messages.iter().filter_map(executable).collect())
 }
 
-/// Builds the shared library into the Python package, and gives the folder that holds the package.
-pub fn python_library(profile: &OsStr) -> anyhow::Result<PathBuf> {
-    let messages = build(|cargo| _ = cargo.args(["--package", "tiletune-python", "--profile"]).arg(profile))?;
-    let library = messages.iter().find(|message| message["target"]["name"] == "tiletune_cpu");
-    let library = library.and_then(|message| message["filenames"][0].as_str()).context("cargo built no library")?;
+/// Builds the CPU layer's shared library into the Python package, and the GPU's if there is a `cuda` folder to link
+/// against. Gives the folder that holds the package.
+pub fn python_libraries(profile: &OsStr, cuda: Option<&Path>) -> anyhow::Result<PathBuf> {
+    let messages = build(|cargo| {
+        cargo.args(["--package", "tiletune-python", "--profile"]).arg(profile);
+        if let Some(folder) = cuda {
+            cargo.args(["--package", "tiletune-python-gpu", "--features", "cuda"]).env("CUDA_LIBRARY_PATH", folder);
+        }
+    })?;
     let folder = workspace().join("crates/python");
-    let copy = folder.join("tiletune/libtiletune_cpu.so");
-    // Writing over a library would crash a program that has it loaded.
-    fs::remove_file(&copy).ok();
-    fs::copy(library, &copy).with_context(|| format!("cannot write {}", copy.display()))?;
+    for name in ["tiletune_cpu"].into_iter().chain(cuda.map(|_| "tiletune_gpu")) {
+        let library = messages.iter().find(|message| message["target"]["name"] == name);
+        let library = library.and_then(|message| message["filenames"][0].as_str()).context("cargo built no library")?;
+        let copy = folder.join(format!("tiletune/lib{name}.so"));
+        // Writing over a library would crash a program that has it loaded.
+        fs::remove_file(&copy).ok();
+        fs::copy(library, &copy).with_context(|| format!("cannot write {}", copy.display()))?;
+    }
     Ok(folder)
 }
 

@@ -50,18 +50,15 @@ fn tune(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
 fn wheel(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
     let arguments: Vec<_> = arguments.collect();
     let profile = arguments.windows(2).find(|pair| pair[0] == "--profile").map(|pair| pair[1].as_os_str());
-    build::python_library(profile.unwrap_or("release".as_ref()))?;
+    let cuda = build::cuda_folder()?;
+    build::python_libraries(profile.unwrap_or("release".as_ref()), Some(&cuda))?;
     let mut maturin = build::builder("maturin");
-    maturin
-        .arg("build")
-        .args(arguments)
-        .current_dir(build::workspace())
-        .env("CUDA_LIBRARY_PATH", build::cuda_folder()?);
+    maturin.arg("build").args(arguments).current_dir(build::workspace()).env("CUDA_LIBRARY_PATH", cuda);
     Ok(exit_code(maturin.status().context("cannot run maturin; `pip install maturin` installs it")?))
 }
 
 fn accuracy(arguments: impl Iterator<Item = OsString>) -> anyhow::Result<ExitCode> {
-    let folder = build::python_library("release".as_ref())?;
+    let folder = build::python_libraries("release".as_ref(), None)?;
     let others = env::var_os("PYTHONPATH").unwrap_or_default();
     let path = env::join_paths([folder.clone()].into_iter().chain(env::split_paths(&others)))?;
     let mut python = Command::new("python3");

@@ -50,6 +50,11 @@ impl Release {
         Some(format!("{how} tiletune's table of default kernels, so they are taken to be those of {}", dotted(nearest)))
     }
 
+    /// Whether the plugin was written for it. SGLang's hook came with 0.5.17.
+    pub fn has_plugin(&self) -> bool {
+        self.doubt().is_none() && (self.engine != Engine::Sglang || self.since([0, 5, 17]))
+    }
+
     /// Whether it looks for `_down` files.
     pub fn reads_down_files(&self) -> bool {
         self.engine != Engine::Vllm || self.since([0, 34, 0])

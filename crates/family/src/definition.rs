@@ -127,6 +127,12 @@ pub trait Definition: Sync {
         None
     }
 
+    /// A task's layer as the plugin meets it in this server, if it has a hook for it. The engine's own task for a layer
+    /// gives the same as the native one.
+    fn plugin_layer(&self, task: &Task, _server: &Server) -> Option<rival::Layer> {
+        self.rival_layer(task)
+    }
+
     /// Whether its Triton kernel takes every layer that the flag which selects it would act on.
     fn flag_suits(&self, _model: &Model, _parallel: Parallel) -> bool {
         false

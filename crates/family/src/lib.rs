@@ -14,7 +14,7 @@ mod scope;
 pub use definition::{Definition, Families, unless_model};
 pub use entry::{ConfigUse, Fault, Level, TILE_KEYS, operand_bits, scale_fault, size, tile_of, typed};
 pub use logged::units_by_name;
-pub use recording::{Recording, tags, word};
+pub use recording::{Recording, number, tags, word};
 pub use scope::{Draft, NATIVE_BUDGET, Scope, Units, beyond_native};
 // So that a family's crate needs only this one.
 pub use {

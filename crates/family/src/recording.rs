@@ -95,3 +95,8 @@ pub fn tags(task: &Task, tags: &[(&str, &str)]) -> String {
 pub fn word<'a>(task: &'a Task, key: &str) -> &'a str {
     task.shape.get(key).and_then(Value::as_str).unwrap_or_default()
 }
+
+/// A size in a task's shape.
+pub fn number(task: &Task, key: &str) -> Option<u32> {
+    u32::try_from(task.shape.get(key)?.as_u64()?).ok()
+}

@@ -34,6 +34,7 @@ pub struct Runtime {
     gpu: GpuLimits,
     /// Or why there is none.
     nvrtc: OnceLock<Result<Arc<Nvrtc>, String>>,
+    python_path: Vec<PathBuf>,
     cache_dir: PathBuf,
     launcher: Launcher,
 }
@@ -67,7 +68,13 @@ impl Runtime {
         let device = driver::current_device()
             .map_err(|cause| Error::Driver(format!("this thread has no current CUDA context ({cause})")))?;
         let (gpu, cache_dir) = (driver::limits(device)?, cache_dir.as_ref().to_owned());
-        Ok(Self { gpu, nvrtc: OnceLock::new(), cache_dir, launcher: Launcher::new()? })
+        Ok(Self { gpu, nvrtc: OnceLock::new(), python_path: Vec::new(), cache_dir, launcher: Launcher::new()? })
+    }
+
+    /// Seeks NVRTC among an interpreter's packages too, as the tuner does, so that both use one cache.
+    #[doc(hidden)]
+    pub fn with_python_path(self, python_path: Vec<PathBuf>) -> Self {
+        Self { python_path, ..self }
     }
 
     /// The context's device.
@@ -80,7 +87,8 @@ impl Runtime {
         let Language::Cuda(parts) = source.language() else {
             return Err(Error::Kernel("only a native kernel can be loaded, and this is an engine's".into()));
         };
-        let nvrtc = self.nvrtc.get_or_init(|| Nvrtc::find(&[]).map(Arc::new).map_err(|cause| cause.to_string()));
+        let nvrtc =
+            self.nvrtc.get_or_init(|| Nvrtc::find(&self.python_path).map(Arc::new).map_err(|cause| cause.to_string()));
         let arch = Target::new(self.gpu.clone()).arch();
         let source = CudaSource::new(nvrtc.clone().map_err(Error::Toolchain)?, parts, arch, &self.cache_dir);
 

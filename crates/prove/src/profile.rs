@@ -47,6 +47,15 @@ const KINDS: [(&str, &[&str]); 8] = [
     ),
 ];
 
+/// The whole names of tiletune's own kernels, and their kinds.
+const NATIVE: [(&str, &[&str]); 5] = [
+    ("tiletune's products", &["w8a8", "mot"]),
+    ("tiletune's experts", &["experts"]),
+    ("tiletune's LoRA", &["lora_shrink", "lora_expand"]),
+    ("routing", &["route", "sum"]),
+    ("norms, activations and quantisers", &["quantise"]),
+];
+
 /// The flags that a server needs before it will profile. They change nothing until then.
 pub fn flags(engine: Engine, folder: &Path) -> Vec<String> {
     let config = json!({
@@ -120,7 +129,9 @@ fn by_kind(Trace { mut events }: Trace) -> BTreeMap<String, f64> {
         let name = name.to_lowercase();
         // A kernel of torch.compile is named after its neighbours too.
         let fused = name.starts_with("triton_").then(|| KINDS.last()).flatten();
-        let kind = fused.or_else(|| KINDS.iter().find(|(_, parts)| parts.iter().any(|part| name.contains(part))));
+        let native = NATIVE.iter().find(|(_, names)| names.contains(&name.as_str()));
+        let kind =
+            native.or(fused).or_else(|| KINDS.iter().find(|(_, parts)| parts.iter().any(|part| name.contains(part))));
         *kinds.entry(kind.map_or("other", |kind| kind.0).to_owned()).or_default() +=
             1e-3 * (ts + dur - ts.max(busy_until)).max(0.0);
         busy_until = busy_until.max(ts + dur);

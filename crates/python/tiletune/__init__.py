@@ -1,4 +1,5 @@
 """tiletune's kernels for Python. Importing this loads nothing.
 
-`tiletune.cpu` is the CPU expert layer on torch tensors, and `tiletune.kt` offers it in kt-kernel's place.
+`tiletune.ops` has the GPU kernels as torch operators. `tiletune.cpu` is the CPU expert layer on torch tensors, and
+`tiletune.kt` offers it in kt-kernel's place.
 """

@@ -19,20 +19,17 @@ pub fn race(Race { family, outcome, flag, .. }: &Race) -> String {
     format!("{family}: {outcome}{}", flag.as_ref().map_or(String::new(), |flag| format!(", with {flag}")))
 }
 
-pub fn advice(Advice { variables, flags, files, to_install, notes, .. }: &Advice) -> String {
+pub fn advice(Advice { variables, flags, kernels, files, to_install, notes, .. }: &Advice) -> String {
     let mut text: String = notes.iter().map(|note| format!("note: {note}\n")).collect();
-    if files.is_empty() {
-        return text
-            + if to_install.is_empty() {
-                "nothing won for this server, so `tiletune run` leaves it untouched\n"
-            } else {
-                ""
-            };
+    let native = (!kernels.is_empty()).then(|| count(kernels.len(), "native kernel"));
+    let gifts: Vec<_> =
+        native.into_iter().chain((!files.is_empty()).then(|| count(files.len(), "tuned file"))).collect();
+    if gifts.is_empty() {
+        let nothing = "nothing won for this server, so `tiletune run` leaves it untouched\n";
+        return text + if to_install.is_empty() { nothing } else { "" };
     }
-    text += &format!(
-        "{}\n",
-        paint(HEADING, &format!("`tiletune run` gives this server {}", count(files.len(), "tuned file")))
-    );
+    text += &format!("{}\n", paint(HEADING, &format!("`tiletune run` gives this server {}", gifts.join(" and "))));
+    text.extend(kernels.iter().map(|kernel| format!("  {kernel}\n")));
     for (variable, folder) in variables {
         text += &format!("  {variable}={}\n", shlex::try_quote(&folder.to_string_lossy()).unwrap_or_default());
     }
@@ -42,7 +39,8 @@ pub fn advice(Advice { variables, flags, files, to_install, notes, .. }: &Advice
 
 /// The end of tuning for a server.
 pub fn conclusion(report: &Report, won: &Advice) -> String {
-    let is_settled = report.failures().next().is_none() && won.files.is_empty() && won.to_install.is_empty();
+    let is_bare = won.kernels.is_empty() && won.files.is_empty() && won.to_install.is_empty();
+    let is_settled = report.failures().next().is_none() && is_bare;
     // Where a kernel went untimed, a file might still win.
     let raced =
         |task: &Task| task.read_by_default != Some(false) || report.races.iter().any(|race| race.family == task.family);

@@ -1,4 +1,4 @@
-//! What to start a server with: the files and flags that won for it, and nothing else.
+//! What to start a server with: the kernels, files and flags that won for it, and nothing else.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -14,6 +14,8 @@ use tiletune_runner::{Planned, store};
 use tiletune_tune::Journal;
 use tiletune_tunecfg::{ConfigFile, Engine};
 
+use super::choices::{self, Choice};
+use super::natives::{self, Natives};
 use super::record::Record;
 use super::server_plan::ServerPlan;
 use super::{race, stage};
@@ -24,11 +26,13 @@ use crate::reader::Reader;
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Advice {
-    /// The variables that point the engine at the tuned files.
+    /// The variables that point the engine at the tuned files, and that turn the plugin on.
     #[serde(serialize_with = "shown")]
     pub variables: BTreeMap<&'static str, PathBuf>,
     /// The flags that were measured faster for this model.
     pub flags: Vec<&'static str>,
+    /// The layers that the native kernels take, and at which sizes, one line each.
+    pub kernels: Vec<String>,
     /// The tuned files, where the server will find them.
     #[serde(serialize_with = "shown")]
     pub files: Vec<PathBuf>,
@@ -61,6 +65,8 @@ pub struct Winners {
     /// In the save folder.
     pub files: BTreeSet<PathBuf>,
     pub flags: Vec<&'static str>,
+    /// The races in which a native kernel won somewhere.
+    pub choices: Vec<Choice>,
     pub notes: Vec<String>,
 }
 
@@ -68,7 +74,9 @@ impl Winners {
     /// What a proof is of. `forced` are flags that were added to it.
     pub(super) fn digest(&self, save_dir: &Path, forced: &[String]) -> String {
         let flags = self.flags.iter().flat_map(|flag| flag.split(' ')).chain(forced.iter().map(String::as_str));
-        format!("{} {}", race::digest(save_dir, &self.files), flags.collect::<Vec<_>>().join(" "))
+        let files = self.files.iter().chain(self.choices.iter().flat_map(|choice| choice.tables.keys()));
+        let words: Vec<_> = flags.map(String::from).chain(self.choices.iter().map(Choice::describe)).collect();
+        format!("{} {}", race::digest(save_dir, files), words.join(" "))
     }
 
     /// Why it must not be applied, if its last proof says so.
@@ -78,9 +86,9 @@ impl Winners {
             Record::Proved { applied, proof } if *applied == own => Some(proof),
             _ => None,
         });
-        let Proof { verdict, reason, .. } =
-            &**last.filter(|proof| !proof.verdict.passes() && !self.files.is_empty())?;
-        Some(format!("the last proof of these files and flags was {verdict} ({reason})"))
+        let is_bare = self.files.is_empty() && self.choices.is_empty();
+        let Proof { verdict, reason, .. } = &**last.filter(|proof| !proof.verdict.passes() && !is_bare)?;
+        Some(format!("the last proof of what won was {verdict} ({reason})"))
     }
 }
 
@@ -148,6 +156,11 @@ pub(super) fn applicable(server_plan: &ServerPlan, planner: &Planner) -> Result<
         advice.files.extend(files.iter().map(|file| folder.join(file)));
         advice.variables.insert(name, folder);
     }
+    advice.kernels = won.choices.iter().map(Choice::describe).collect();
+    if !advice.kernels.is_empty() {
+        let folder = std::path::absolute(&job.save_dir).map_err(Error::io("find", &job.save_dir))?;
+        advice.variables.insert(natives::VARIABLE, folder);
+    }
     (advice.flags, advice.notes) = (won.flags.clone(), won.notes.clone());
     Ok((won, advice))
 }
@@ -177,11 +190,21 @@ fn won(
     let (job, mut won) = (&server_plan.job, Winners::default());
     let command = &job.server()?.command;
     let (engine, release) = (command.engine(), check::Release::new(planner, command.engine()));
+    match Natives::new(server_plan, planner)? {
+        Ok(natives) => won.choices = natives.choices(&job.save_dir)?,
+        Err(why) if choices::path(&job.save_dir).exists() => {
+            won.notes.push(format!("no native kernel is applied: {why}"))
+        }
+        Err(_) => {}
+    }
+    won.choices.retain(|choice| !choice.spans.is_empty());
+    let choices = won.choices.clone();
     for definition in planner.families.iter() {
         let family = definition.name();
         let raced = server_plan.last_race(family).filter(|raced| raced.is_current(&job.save_dir));
         let flagged = raced.is_some_and(|raced| raced.race.flag.is_some());
         let own = server_plan.tasks.iter().filter(|each| each.task.family == family);
+        let own = own.filter(|each| !natives::is_replaced(&each.task, &choices, job, planner));
         let (read, unread): (Vec<_>, Vec<_>) =
             own.partition(|each| flagged || each.task.read_by_default != Some(false));
         let is_saved = |each: &&Planned| job.save_dir.join(&each.task.file).is_file();

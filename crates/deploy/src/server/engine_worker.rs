@@ -43,8 +43,10 @@ impl<'a> EngineWorker<'a> {
     pub fn ask(&mut self, request: &Request) -> Result<Answer, String> {
         let mut script = self.script.take().unwrap_or_else(|| self.open().map_err(|cause| cause.to_string()));
         let answer = script.as_mut().map_err(|why| why.clone()).and_then(|script| script.ask(request, LIMIT));
-        let is_sound =
-            matches!((request, &answer), (Request::Ask { .. }, Ok(_)) | (_, Ok(Answer::Raced(_) | Answer::Refused(_))));
+        let is_sound = matches!(
+            (request, &answer),
+            (Request::Ask { .. }, Ok(_)) | (_, Ok(Answer::Raced(_) | Answer::Tried { .. } | Answer::Refused(_)))
+        );
         self.script = Some(script).filter(|script| is_sound || script.is_err());
         answer.and_then(|answer| if let Answer::Failed(why) = answer { Err(why) } else { Ok(answer) })
     }

@@ -11,6 +11,7 @@ use tiletune_prove::{Halt, Proof, ProveOptions, Trial};
 use super::advice::applicable;
 use super::record::{self, Record};
 use super::server_plan::ServerPlan;
+use super::{choices, natives};
 
 pub fn prove(
     families: Families,
@@ -31,12 +32,13 @@ pub fn prove(
         fs::create_dir_all(folder).map_err(Error::io("create", folder))?;
     }
     let id = tiletune_gpu_bench::digest(format!("{:?}{applied}", server_plan.server).as_bytes());
+    let record_of_choices = advice.variables.get(natives::VARIABLE).map(|folder| choices::path(folder));
     let trial = Trial {
         server,
         title,
         variables: advice.variables.iter().map(|(&name, folder)| (name.into(), folder.clone())).collect(),
         flags: [advice.words(), options.flags.clone()].concat(),
-        files: advice.files.clone(),
+        files: advice.files.iter().cloned().chain(record_of_choices).collect(),
         logs: ["untouched", "tuned"].map(|side| folder.join(format!("{}-{side}.log", &id[..8]))),
         lock: job.cache_dir.join("prove.lock"),
         options,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tiletune_engines::Batches;
 use tiletune_engines::rival::{Answer, Heat, Request, Table};
 use tiletune_family::Definition;
-use tiletune_job::{Race, Report, Task, TaskReport, geometric_mean};
+use tiletune_job::{Measurement, Race, Report, Task, TaskReport, geometric_mean};
 use tiletune_tunecfg::ConfigFile;
 
 use super::engine_worker::EngineWorker;
@@ -35,14 +35,37 @@ pub struct RaceRecord {
     pub complete: bool,
 }
 
+/// Nothing, for what is no file or cannot be read.
+pub fn contents(path: &Path) -> Vec<u8> {
+    tiletune_runner::folder::expect_file(path).and_then(|()| fs::read(path)).unwrap_or_default()
+}
+
 /// A hash of these files' names and contents.
 pub fn digest<'p>(save_dir: &Path, files: impl IntoIterator<Item = &'p PathBuf>) -> String {
-    let each = |file: &PathBuf| {
-        let path = save_dir.join(file);
-        let contents = tiletune_runner::folder::expect_file(&path).and_then(|()| fs::read(&path));
-        [file.as_os_str().as_encoded_bytes(), &contents.unwrap_or_default()].concat()
-    };
+    let each = |file: &PathBuf| [file.as_os_str().as_encoded_bytes(), &contents(&save_dir.join(file))].concat();
     tiletune_gpu_bench::digest(&files.into_iter().flat_map(each).collect::<Vec<_>>())
+}
+
+/// A batch size, with the launches of one sample at it.
+pub fn turns(measurements: &[Measurement], size: u32) -> (u32, u32) {
+    let floor_us = measurements.iter().find(|each| each.batch_size == size).and_then(|each| each.floor_us);
+    (size, ((SAMPLE_US / floor_us.unwrap_or(SAMPLE_US)).ceil() as u32).clamp(1, MOST_TURNS))
+}
+
+/// Gains in decode and in prefill, in words.
+pub fn in_stages([decode, prefill]: [Option<f64>; 2]) -> String {
+    let gains =
+        [(decode, "decode"), (prefill, "prefill")].map(|(gain, stage)| Some(format!("{:.2}x in {stage}", gain?)));
+    gains.into_iter().flatten().collect::<Vec<_>>().join(" and ")
+}
+
+/// A measurement keeps the first rival that it is given.
+pub fn add_heats(measurements: &mut [Measurement], heats: &[Heat]) {
+    for each in measurements.iter_mut().filter(|each| each.rival_us.is_none()) {
+        if let Some(heat) = heats.iter().find(|heat| heat.batch_size == each.batch_size) {
+            (each.rival_us, each.raced_us) = (Some(heat.rival_us), Some(heat.own_us));
+        }
+    }
 }
 
 /// The tuned sizes that stand for decode and for prefill. Each may cost the default kernel a compile.
@@ -80,16 +103,12 @@ impl RaceRecord {
         let mut totals: BTreeMap<u32, [f64; 3]> = BTreeMap::new();
         for TaskReport { task, measurements, .. } in reports.iter().filter(|report| !report.task.is_down()) {
             let down = reports.iter().map(|report| &report.task).find(|other| other.is_down_of(task));
-            let turns = |size| {
-                let floor_us = measurements.iter().find(|each| each.batch_size == size).and_then(|each| each.floor_us);
-                (size, ((SAMPLE_US / floor_us.unwrap_or(SAMPLE_US)).ceil() as u32).clamp(1, MOST_TURNS))
-            };
             let request = Request::Race {
                 layer: family.rival_layer(task).ok_or("the engine has no other kernel for it")?,
                 flag: flag.split(' ').map(String::from).collect(),
                 table: table(task)?,
                 down_table: down.map(table).transpose()?,
-                batches: stages.iter().flatten().copied().map(turns).collect(),
+                batches: stages.iter().flatten().map(|&size| turns(measurements, size)).collect(),
             };
             let own = match rival.ask(&request)? {
                 Answer::Raced(own) => own,
@@ -122,9 +141,7 @@ impl RaceRecord {
             .filter(|(_, [rival, own, spread])| own - rival > *spread)
             .map(|(size, [rival, own, _])| (size, rival / own));
         let (first, rival) = (&reports[0].task, reports[0].task.default_kernel.clone().unwrap_or_default());
-        let gains =
-            [(decode, "decode"), (prefill, "prefill")].map(|(gain, stage)| Some(format!("{:.2}x in {stage}", gain?)));
-        let gains = gains.into_iter().flatten().collect::<Vec<_>>().join(" and ");
+        let gains = in_stages([decode, prefill]);
         let (won, outcome) = match (refusal, lost.min_by(|a, b| a.1.total_cmp(&b.1))) {
             (Some(why), _) => (false, format!("{rival} stays, since {why}")),
             (_, Some((size, gain))) => {
@@ -147,13 +164,7 @@ impl RaceRecord {
 
     pub fn add_to(&self, report: &mut Report) {
         for TaskReport { task, measurements, .. } in &mut report.tasks {
-            for heat in self.heats.get(&task.file).into_iter().flatten() {
-                if let Some(each) =
-                    measurements.iter_mut().find(|each| each.batch_size == heat.batch_size && each.rival_us.is_none())
-                {
-                    (each.rival_us, each.raced_us) = (Some(heat.rival_us), Some(heat.own_us));
-                }
-            }
+            add_heats(measurements, self.heats.get(&task.file).map_or(&[], Vec::as_slice));
         }
         report.races.push(self.race.clone());
     }

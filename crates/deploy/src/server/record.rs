@@ -1,11 +1,11 @@
 //! What a save folder knows of servers: their engines' answers, their races and their proofs, in one journal.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use tiletune_engines::Kernel;
-use tiletune_job::{Error, Report};
+use tiletune_job::Error;
 use tiletune_prove::Proof;
 use tiletune_runner::store;
 use tiletune_tune::{Fingerprint, Journal};
@@ -32,7 +32,7 @@ pub fn folder(save_dir: &Path) -> PathBuf {
     save_dir.join(store::JOURNALS)
 }
 
-fn path(save_dir: &Path) -> PathBuf {
+pub fn path(save_dir: &Path) -> PathBuf {
     folder(save_dir).join("servers.jsonl")
 }
 
@@ -48,26 +48,4 @@ pub fn of(save_dir: &Path, server: &Fingerprint) -> Result<Vec<Record>, Error> {
     };
     let all = Journal::read(path(save_dir))?.notes()?;
     Ok(all.into_iter().rev().filter(holds).map(|(_, record)| record).collect())
-}
-
-/// What a save folder's journals say of its files and of servers.
-pub fn results(save_dir: &Path) -> Result<Report, Error> {
-    tiletune_runner::results(save_dir, |report| add_records(save_dir, report))
-}
-
-/// Adds the races that were run with the files as they are now, and the proofs.
-fn add_records(save_dir: &Path, report: &mut Report) -> Result<(), Error> {
-    let mut seen = HashSet::new();
-    for (server, record) in Journal::read(path(save_dir))?.notes()?.into_iter().rev() {
-        match record {
-            Record::Raced(raced)
-                if seen.insert((server.clone(), raced.race.family.to_string())) && raced.is_current(save_dir) =>
-            {
-                raced.add_to(report);
-            }
-            Record::Proved { applied, proof } if seen.insert((server, applied.clone())) => report.proofs.push(*proof),
-            _ => {}
-        }
-    }
-    Ok(())
 }

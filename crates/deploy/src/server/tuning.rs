@@ -1,4 +1,4 @@
-//! Tuning for a server: the files that it reads, and those that it might if a flag wins.
+//! Tuning for a server: the native kernels, the files that it then reads, and those that it might if a flag wins.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -6,12 +6,14 @@ use std::time::Instant;
 
 use tiletune_engines::{Batches, Release};
 use tiletune_family::{Definition, Families};
-use tiletune_job::{Error, Event, Family, Job, Report, Skipped, Timeline};
+use tiletune_job::{Error, Event, Family, Job, Report, Skipped, Task, Timeline};
 use tiletune_planner::{Deployment, Planner, run};
 use tiletune_runner::{Mode, Planned, store};
 use tiletune_tunecfg::Engine;
 
+use super::choices::{self, Choice};
 use super::engine_worker::EngineWorker;
+use super::natives::{self, Natives};
 use super::race::{self, RaceRecord};
 use super::record::{self, Record};
 use super::server_plan::ServerPlan;
@@ -39,11 +41,14 @@ struct Tuning<'a> {
 }
 
 pub fn tune(families: Families, job: &Job, events: &(dyn Fn(Event) + Sync)) -> Result<Report, Error> {
-    if job.server.is_none() || job.shard.is_some() || job.engine == Some(Engine::Native) {
+    let (start, planner) = (Instant::now(), Planner::new(families, job));
+    let only_native = job.engine == Some(Engine::Native);
+    if job.server.is_none() || job.shard.is_some() || only_native && natives::obstacle(job, &planner)?.is_some() {
         return run(families, job, Mode::Tune, events);
     }
-    let (start, planner) = (Instant::now(), Planner::new(families, job));
     planner.lay_out(job, true)?;
+    let engine = job.server()?.command.engine();
+    let job = &job.with(|job| job.engine = Some(engine));
     let (mut server_plan, mut rival) =
         (ServerPlan::new(job, &planner)?, EngineWorker::new(job, &planner.machine, events));
     let (asked, note) = server_plan.ask(&mut rival, &planner)?;
@@ -53,24 +58,22 @@ pub fn tune(families: Families, job: &Job, events: &(dyn Fn(Event) + Sync)) -> R
     plan.notes.extend(note);
     let planned: Vec<Planned> = units.into_iter().flatten().collect();
 
-    let server = server_plan.job.server()?;
-    let mut files: BTreeSet<_> = planned
-        .iter()
-        .map(|each| &each.task)
-        .filter(|task| server.tunes(job.family.is_some(), task))
-        .map(|task| task.file.clone())
-        .collect();
-    let mut tuning = Tuning {
-        families,
-        server_plan,
-        rival,
-        events,
-        start,
-        report: Report::new(plan, Vec::new(), Timeline::default()),
-    };
+    let report = Report::new(plan, Vec::new(), Timeline::default());
+    let mut tuning = Tuning { families, server_plan, rival, events, start, report };
+    let choices = tuning.natives(&planner)?;
+    if only_native {
+        return Ok(tuning.finish());
+    }
+
+    let server = tuning.server_plan.job.server()?;
+    let is_read = |task: &&Task| server.tunes(false, task) && !natives::is_replaced(task, &choices, job, &planner);
+    let tasks = planned.iter().map(|each| &each.task).filter(|task| job.family.is_some() || is_read(task));
+    let mut files: BTreeSet<_> = tasks.map(|task| task.file.clone()).collect();
     let mut hopeful = Vec::new();
     let by_steps = families.iter().map(Definition::name).filter(|family| family.is_keyed_by_steps());
-    for family in by_steps.filter(|&family| job.family.is_none_or(|own| own == family)) {
+    // A flag would take away the kernel that the native one was raced against.
+    let is_taken = |family| choices.iter().any(|choice| choice.family == family && !choice.spans.is_empty());
+    for family in by_steps.filter(|&family| job.family.map_or(!is_taken(family), |own| own == family)) {
         let scouted = match challenge(&tuning.server_plan, &planner, family)? {
             None => continue,
             Some(Ok(challenge)) if job.family.is_some() => Ok(challenge),
@@ -107,10 +110,7 @@ pub fn tune(families: Families, job: &Job, events: &(dyn Fn(Event) + Sync)) -> R
             Err(why) => tuning.report.plan.notes.push(why),
         }
     }
-    let mut report = tuning.report;
-    report.plan.tasks = report.tasks.iter().map(|each| each.task.clone()).collect();
-    report.timeline.elapsed_s = start.elapsed().as_secs_f64();
-    Ok(report)
+    Ok(tuning.finish())
 }
 
 /// `None` if the server reads all of the family's files. The inner error is why no flag can make it.
@@ -144,6 +144,40 @@ fn is_of_one_kind(families: Families, job: &Job, family: Family) -> bool {
 }
 
 impl Tuning<'_> {
+    fn finish(self) -> Report {
+        let mut report = self.report;
+        report.plan.tasks = report.tasks.iter().map(|each| each.task.clone()).collect();
+        report.timeline.elapsed_s = self.start.elapsed().as_secs_f64();
+        report
+    }
+
+    /// Tunes the native kernels and races them, if the server can load the plugin.
+    fn natives(&mut self, planner: &Planner) -> Result<Vec<Choice>, Error> {
+        let natives = match Natives::new(&self.server_plan, planner)? {
+            Ok(natives) => natives,
+            Err(why) => {
+                let has_layers = !self.server_plan.tasks.is_empty();
+                self.report.plan.notes.extend(has_layers.then(|| format!("the native kernels are not tried: {why}")));
+                return Ok(Vec::new());
+            }
+        };
+        let (named, mut choices) = (self.server_plan.job.family, Vec::new());
+        self.report.plan.notes.extend(natives.notes.iter().filter(|_| named.is_none()).cloned());
+        for family in natives.families.iter().filter(|family| named.is_none() || named == family.job.family) {
+            self.tune(family.job.clone())?;
+            for layer in &family.layers {
+                let task = &layer.1[0];
+                (self.events)(Event::Step(format!("timing the server's own kernel beside the native {task}")));
+                match natives.race(&mut self.rival, family, layer, &self.report.tasks)? {
+                    Ok(choice) => choices.push(choice),
+                    Err(why) => self.report.plan.notes.push(format!("{task} is left to the engine: {why}")),
+                }
+            }
+        }
+        choices::add_to(&mut self.report, &choices);
+        Ok(choices)
+    }
+
     /// Tunes a part of the job. Its results replace any earlier ones for the same files.
     fn tune(&mut self, mut job: Job) -> Result<(), Error> {
         job.search.time_limit = job.search.time_limit.map(|limit| limit.saturating_sub(self.start.elapsed()));

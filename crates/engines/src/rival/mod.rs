@@ -14,6 +14,8 @@ pub const SCRIPT: &[(&str, &str)] = &[
     ("worker.py", include_str!("worker.py")),
     ("side.py", include_str!("side.py")),
     ("timer.py", include_str!("timer.py")),
+    ("native.py", include_str!("native.py")),
+    ("omni_side.py", include_str!("omni_side.py")),
     ("vllm_side.py", include_str!("vllm_side.py")),
     ("sglang_side.py", include_str!("sglang_side.py")),
 ];
@@ -39,16 +41,49 @@ pub enum Request {
         down_table: Option<Table>,
         batches: Vec<(u32, u32)>,
     },
+    /// Times the layer as it is, beside the same layer with the plugin's hook. `tables` is the save folder, and
+    /// `release` is this build's version, which the Python package must have too.
+    RaceNative {
+        layer: Layer,
+        batches: Vec<(u32, u32)>,
+        tables: String,
+        cache_dir: String,
+        release: &'static str,
+    },
 }
 
 pub type Table = BTreeMap<u32, Entry>;
 
 /// One rank's part of a layer. Its number types are the model's, as the engine reads them.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Layer {
-    Linear { n: u32, k: u32 },
-    Experts { experts: u32, ranks: u32, top_k: u32, hidden: u32, width: u32, gated: bool },
+    Linear {
+        n: u32,
+        k: u32,
+    },
+    Experts {
+        experts: u32,
+        ranks: u32,
+        top_k: u32,
+        hidden: u32,
+        width: u32,
+        gated: bool,
+    },
+    /// An expand has no `input`, and a shrink's slices have no width.
+    Lora {
+        expands: bool,
+        input: u32,
+        slices: Vec<u32>,
+        rank: u32,
+        chunk_size: u32,
+    },
+    Mot {
+        n: u32,
+        k: u32,
+        fp8: bool,
+        fp16: bool,
+    },
 }
 
 #[derive(Debug, Deserialize)]
@@ -57,7 +92,13 @@ pub enum Answer {
     Opened {},
     Kernel(Kernel),
     Raced(Vec<Heat>),
-    /// The engine does not take the flag for this layer, or does not read the file under it.
+    /// The plugin's names for the layer and for the engine's kernel, and their race.
+    Tried {
+        layer: String,
+        rival: String,
+        heats: Vec<Heat>,
+    },
+    /// The engine does not take the flag for this layer, or does not read the file under it. Or the plugin leaves it.
     Refused(String),
     Failed(String),
 }

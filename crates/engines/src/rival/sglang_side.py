@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +21,10 @@ from sglang.srt.layers.moe.utils import initialize_moe_config
 from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
 from sglang.srt.model_loader.loader import _get_quantization_config
 from sglang.srt.server_args import prepare_server_args
-from side import EXPERTS, Built, Side, holders
+from side import EXPERTS, Built, Json, Side, holders
+
+# The adapters that a server keeps on the GPU by default.
+USUAL_POOL = 8
 
 
 @functools.cache
@@ -87,3 +90,14 @@ class SglangSide(Side):
             return layer(x.view(x.shape), choose(x, logits))
 
         return Built(layer, {"name": name, "reads_file": name == "triton"}, forward)
+
+    def offers(self, layer: Json, build: Callable[[], Any]) -> list[Any]:
+        from tiletune._plugins.in_sglang import offers
+        from tiletune._plugins.lora import Lora
+
+        if layer["kind"] != "lora":
+            return list(offers(build(), self.dtype))
+        slices, rank = layer["slices"], layer["rank"]
+        shape = (sum(slices), rank) if layer["expands"] else (len(slices) * rank, layer["input"])
+        pool = torch.empty(USUAL_POOL, *shape, dtype=self.dtype, device="cuda")
+        return [Lora(layer["expands"], pool, slices, layer["chunk_size"]).for_trial()]

@@ -48,6 +48,10 @@ class Side(abc.ABC):
     def experts(self, experts: int, ranks: int, top_k: int, hidden: int, width: int, gated: bool) -> Built:
         """The first rank's `experts`, of as many on each of `ranks`."""
 
+    @abc.abstractmethod
+    def offers(self, layer: Json, build: Callable[[], Any]) -> list[Any]:
+        """What the plugin makes of a new copy of a layer. `build` gives the engine's module, with random weights."""
+
     def build(self, layer: Json) -> Built:
         sizes = {name: size for name, size in layer.items() if name != "kind"}
         with torch.device("cuda"):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import random
 import statistics
 import time
 import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -50,6 +53,14 @@ def fill(module: Any, k: int) -> None:
             data.view(-1).view(torch.uint8).random_(generator=generator)
 
 
+def filled(side: Side, layer: Json) -> Built:
+    built = side.build(layer)
+    fill(built.module, layer.get("k") or layer["hidden"])
+    with torch.device("cuda"):
+        built.module.quant_method.process_weights_after_loading(built.module)
+    return built
+
+
 class Entrant:
     """Enough copies of a layer that each has left L2 before its turn comes again."""
 
@@ -57,27 +68,42 @@ class Entrant:
         self.side, self.copies, held = side, list[Built](), 0
         with side.in_force():
             while held < 2.5 * l2_bytes() and len(self.copies) < MOST_COPIES:
-                built = side.build(layer)
-                fill(built.module, layer.get("k") or layer["hidden"])
-                held += sum(weight.nbytes for weight in built.module.parameters())
-                with torch.device("cuda"):
-                    built.module.quant_method.process_weights_after_loading(built.module)
-                self.copies.append(built)
+                self.copies.append(filled(side, layer))
+                held += sum(weight.nbytes for weight in self.copies[-1].module.parameters())
 
-    def call(self, turn: int, x: Any, routings: list[Any]) -> Any:
-        return self.copies[turn % len(self.copies)].forward(x, routings[turn % len(routings)])
+    def on(self, x: Any, routings: list[Any]) -> Runner:
+        def call(turn: int) -> Any:
+            return self.copies[turn % len(self.copies)].forward(x, routings[turn % len(routings)])
 
-    def graph(self, x: Any, routings: list[Any], turns: int, warm_up: bool) -> Sampler:
+        return Runner(call, len(self.copies), self.side.in_force)
+
+
+@dataclasses.dataclass
+class Runner:
+    """One side of a race: its call for each turn, how many copies those go through, and what must be around them."""
+
+    call: Callable[[int], Any]
+    copies: int
+    around: Callable[[], AbstractContextManager[Any]]
+
+    def first_output(self) -> Any:
+        """Every copy runs once, so that nothing is compiled or allocated for good while a graph is captured."""
+        with self.around():
+            for turn in reversed(range(self.copies)):
+                output = self.call(turn)
+        return output
+
+    def graph(self, turns: int, warm_up: bool) -> Sampler:
         """One sample: empty L2, perhaps one untimed launch, then the launches between two events."""
         graph, (start, end) = torch.cuda.CUDAGraph(), (torch.cuda.Event(True, external=True) for _ in range(2))
         evicting().max()
-        with self.side.in_force(), torch.cuda.graph(graph):
+        with self.around(), torch.cuda.graph(graph):
             evicting().max()
             if warm_up:
-                self.call(turns, x, routings)
+                self.call(turns)
             start.record()
             for turn in range(turns):
-                self.call(turn, x, routings)
+                self.call(turn)
             end.record()
         return Sampler(graph, start, end, turns)
 
@@ -115,26 +141,27 @@ def race(entrants: list[Entrant], layer: Json, tokens: int, turns: int) -> Json:
     x = torch.randn(shape, device="cuda", dtype=dtype, generator=numbers("x"))
     routed = layer["kind"] == "experts"
     routings = [routing(layer, tokens, turn).to(dtype) if routed else None for turn in range(min(turns, ROUTINGS))]
-    outputs = []
-    for entrant in entrants:
-        with entrant.side.in_force():
-            # Every copy runs once, so that nothing is compiled or allocated for good while a graph is captured.
-            for turn in reversed(range(len(entrant.copies))):
-                output = entrant.call(turn, x, routings)
-            outputs.append(output.float())
-    short = [entrant.graph(x, routings, 1, False).sample() < WARM_UP_BELOW_US for entrant in entrants]
-    rival, own = samplers = [entrant.graph(x, routings, turns, warm) for entrant, warm in zip(entrants, short)]
+    runners = [entrant.on(x, routings) for entrant in entrants]
+    rival, own = (runner.first_output().float() for runner in runners)
+    difference = ((own - rival).norm() / rival.norm().clamp(min=1e-30)).nan_to_num(1e9, 1e9)
+    return heat(runners, tokens, turns) | {"difference": float(difference)}
+
+
+def heat(runners: list[Runner], tokens: int, turns: int) -> Json:
+    """The first runner is the rival."""
+    for runner in runners:
+        runner.first_output()
+    short = [runner.graph(1, False).sample() < WARM_UP_BELOW_US for runner in runners]
+    rival, own = samplers = [runner.graph(turns, warm) for runner, warm in zip(runners, short)]
     order = random.Random(0)
     for done in range(MOST_ROUNDS):
         if done >= ROUNDS and all(each.spread() <= STEADY_SPREAD * each.median() for each in samplers):
             break
         for sampler in order.sample(samplers, len(samplers)):
             sampler.sample()
-    difference = ((outputs[1] - outputs[0]).norm() / outputs[0].norm().clamp(min=1e-30)).nan_to_num(1e9, 1e9)
     return {
         "batch_size": tokens,
         "rival_us": rival.median(),
         "own_us": own.median(),
         "spread_us": max(rival.spread(), own.spread()),
-        "difference": float(difference),
     }

@@ -7,11 +7,11 @@ import enum
 import functools
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from side import EXPERTS, Built, Side, holders
+from side import EXPERTS, Built, Json, Side, holders
 from vllm.config import set_current_vllm_config
 from vllm.distributed.parallel_state import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
@@ -84,3 +84,11 @@ class VllmSide(Side):
             return runner._apply_quant_method(x, logits, None)[1]
 
         return Built(layer, {"name": name, "reads_file": name == "TRITON"}, forward)
+
+    def offers(self, layer: Json, build: Callable[[], Any]) -> list[Any]:
+        from tiletune._plugins.in_vllm import offers
+
+        module = build()
+        if layer["kind"] == "experts":
+            module._ensure_moe_quant_config_init()
+        return list(offers(module, self.config))

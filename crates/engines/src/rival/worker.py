@@ -1,4 +1,4 @@
-"""Asks an installed engine which kernel it runs for a layer, and times that kernel beside the tuned Triton one.
+"""Asks an installed engine which kernel it runs for a layer, and times it beside the tuned Triton one or ours.
 
 Requests and answers are JSON lines; `mod.rs` has their fields. Layers are the engine's own classes, built under the
 server's own flags, so the choice of kernel and the work around it are the engine's.
@@ -30,6 +30,10 @@ class Worker:
             from sglang_side import SglangSide
 
             self.untouched = SglangSide(model, flags)
+        elif engine == "vllm-omni":
+            from omni_side import OmniSide
+
+            self.untouched = OmniSide(model, flags)
         else:
             from vllm_side import VllmSide
 
@@ -57,6 +61,11 @@ class Worker:
         if not tuned.was_read:
             return {"refused": "the engine then reads no file"}
         return {"raced": heats}
+
+    def race_native(self, **fields: Any) -> Json:
+        from native import race
+
+        return race(self.untouched, **fields)
 
 
 def describe(error: BaseException) -> str:

@@ -8,7 +8,7 @@ use tiletune_family::engines::{self, Server, rival};
 use tiletune_family::shapes::{Conventions, Model, Parallel, QuantFormat};
 use tiletune_family::{
     ConfigUse, Definition, Error, Family, Fault, Job, Miss, Recording, Replay, Scope, TILE_KEYS, Task, Units, Value,
-    tags, units_by_name, unless_model, word,
+    number, tags, units_by_name, unless_model, word,
 };
 use tiletune_launch::{Source, Target};
 use tiletune_tunecfg::{Dtype, Engine, Entry, FileName, Layout, Section};
@@ -101,7 +101,7 @@ impl Definition for MoeFamily {
     }
 
     fn rival_layer(&self, task: &Task) -> Option<rival::Layer> {
-        let size = |key: &str| u32::try_from(task.shape.get(key)?.as_u64()?).ok();
+        let size = |key| number(task, key);
         Some(rival::Layer::Experts {
             experts: size("E")?,
             ranks: size("global_experts")?.div_ceil(size("E")?),

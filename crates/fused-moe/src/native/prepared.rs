@@ -62,6 +62,8 @@ pub struct Operands {
     pub output: u64,
     /// [`Prepared::workspace_bytes`] of any contents, which no launch on another stream uses meanwhile.
     pub workspace: u64,
+    /// What the sum is multiplied by: a model's routed scaling factor.
+    pub factor: f32,
 }
 
 /// Which experts each token takes, and with what weights.
@@ -95,9 +97,9 @@ pub struct Experts {
 }
 
 impl Operands {
-    /// Takes every field, in order.
+    /// With a factor of 1.
     pub fn new(tokens: u32, input: u64, routing: Routing, experts: Experts, output: u64, workspace: u64) -> Self {
-        Self { tokens, input, routing, experts, output, workspace }
+        Self { tokens, input, routing, experts, output, workspace, factor: 1.0 }
     }
 }
 
@@ -184,7 +186,9 @@ impl Prepared {
         let [partial, ids, output] = [space.outputs[1], space.ids, operands.output].map(Value::Pointer);
         let grid = [around::sum_blocks(layer, tokens), 1, 1];
         // SAFETY: as for the routing.
-        unsafe { self.sum.launch(stream, grid, [partial, ids, output, Value::Int(tokens)]) }
+        unsafe {
+            self.sum.launch(stream, grid, [partial, ids, output, Value::Int(tokens), Value::float(operands.factor)])
+        }
     }
 
     /// Refuses a launch before any of it is enqueued.

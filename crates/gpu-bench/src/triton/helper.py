@@ -37,7 +37,7 @@ def package_folder(name: str) -> Path | None:
 def probe() -> Json:
     triton = package_folder("triton")
     stated = triton and re.search(r"__version__ = ['\"](.+?)['\"]", (triton / "__init__.py").read_text("utf-8"))
-    folders = {name: package_folder(name) for name in ("vllm", "sglang", "vllm_omni")}
+    folders = {name: package_folder(name) for name in ("vllm", "sglang", "vllm_omni", "tiletune")}
     return {
         "version": sys.version.split()[0],
         "triton_version": stated.group(1) if stated else None,

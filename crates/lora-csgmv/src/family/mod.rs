@@ -2,10 +2,11 @@
 
 mod tasks;
 
+use tiletune_family::engines::{Server, rival};
 use tiletune_family::shapes::Model;
 use tiletune_family::{
-    ConfigUse, Definition, Draft, Error, Family, Fault, Job, Miss, Recording, Replay, Scope, Task, Units, size, tags,
-    typed, word,
+    ConfigUse, Definition, Draft, Error, Family, Fault, Job, Miss, Recording, Replay, Scope, Task, Units, number, size,
+    tags, typed, word,
 };
 use tiletune_space::NativeTile;
 use tiletune_tunecfg::{Engine, Entry, FileName, Layout, LoraKernel, Section};
@@ -77,6 +78,16 @@ impl Definition for LoraFamily {
 
     fn missed_units(&self, scope: &mut Scope, misses: &[&Miss]) -> Result<Units, Error> {
         tasks::missed(scope, misses)
+    }
+
+    fn plugin_layer(&self, task: &Task, server: &Server) -> Option<rival::Layer> {
+        let expands = word(task, "kernel") == "expand";
+        let (input, slices) = match task.shape.get("slices").and_then(|slices| slices.as_array()) {
+            Some(slices) => (0, slices.iter().map(|width| width.as_u64()?.try_into().ok()).collect::<Option<_>>()?),
+            None => (number(task, "K")?, vec![0; number(task, "S")? as usize]),
+        };
+        let chunk_size = server.lora().ok()??.chunk_size;
+        Some(rival::Layer::Lora { expands, input, slices, rank: number(task, "R")?, chunk_size })
     }
 
     fn landscape_name(&self, task: &Task) -> String {

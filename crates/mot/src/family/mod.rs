@@ -2,10 +2,11 @@
 
 mod tasks;
 
+use tiletune_family::engines::{Server, rival};
 use tiletune_family::shapes::Model;
 use tiletune_family::{
     ConfigUse, Definition, Draft, Error, Family, Fault, Job, Miss, Precision, Recording, Replay, Scope, TILE_KEYS,
-    Task, Units, operand_bits, tags, tile_of, typed, unless_model, word,
+    Task, Units, number, operand_bits, tags, tile_of, typed, unless_model, word,
 };
 use tiletune_launch::Source;
 use tiletune_space::NativeTile;
@@ -75,6 +76,11 @@ impl Definition for MotFamily {
             scope.notes.push("the log misses the whole MoT file and names no shape; give --model".into());
         }
         scope.with_job(&job, tasks::drafts).map(Draft::apart)
+    }
+
+    fn plugin_layer(&self, task: &Task, _: &Server) -> Option<rival::Layer> {
+        let (fp8, fp16) = (word(task, "dtype") == Weights::Fp8.tag().as_str(), word(task, "out_dtype") == "float16");
+        Some(rival::Layer::Mot { n: number(task, "N")?, k: number(task, "K")?, fp8, fp16 })
     }
 
     fn landscape_name(&self, task: &Task) -> String {

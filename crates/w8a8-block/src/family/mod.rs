@@ -7,7 +7,7 @@ use tiletune_family::engines::rival;
 use tiletune_family::shapes::{Model, Parallel};
 use tiletune_family::{
     ConfigUse, Definition, Draft, Error, Family, Fault, Job, Miss, Recording, Replay, Scope, TILE_KEYS, Task, Units,
-    Value, tags, units_by_name, unless_model,
+    Value, number, tags, units_by_name, unless_model,
 };
 use tiletune_launch::{Kernel, Source};
 use tiletune_tunecfg::{Engine, Entry, FileName, Layout, Section};
@@ -80,7 +80,7 @@ impl Definition for W8a8Family {
     }
 
     fn rival_layer(&self, task: &Task) -> Option<rival::Layer> {
-        let size = |key: &str| u32::try_from(task.shape.get(key)?.as_u64()?).ok();
+        let size = |key| number(task, key);
         Some(rival::Layer::Linear { n: size("N")?, k: size("K")? })
     }
 

@@ -1,0 +1,160 @@
+"""The operators beside plain float32 torch. `pytest -k on_gpu` runs this on a machine with a GPU."""
+
+import itertools
+import threading
+
+import pytest
+import torch
+from tiletune import ops
+
+FP8 = torch.float8_e4m3fn
+TOKENS = (0, 1, 7, 65, 1000)
+
+
+@pytest.fixture(autouse=True)
+def on_the_gpu():
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        yield
+
+
+def off(ours, right):
+    assert ours.shape == right.shape
+    return float((ours.float() - right).norm() / right.norm().clamp(min=1e-30))
+
+
+def quantised(shape, covers):
+    """FP8 values, their scales, and the float32 that they stand for."""
+    *stack, n, k = shape
+    values = (64 * torch.randn(shape)).clamp(-448, 448).to(FP8)
+    rows, columns = {"block": (128, 128), "channel": (1, k), "tensor": (n, k)}[covers]
+    scales = (1 + torch.rand(*stack, -(-n // rows), -(-k // columns))) / (64 * k**0.5)
+    spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :n, :k]
+    return values, scales, values.float() * spread
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_linear_layer(dtype):
+    weight, scales, exact = quantised((576, 1024), "block")
+    for tokens in TOKENS:
+        x = torch.randn(tokens, 1024, dtype=dtype)
+        assert off(ops.block_fp8_linear(x, weight, scales), x.float() @ exact.T) < 0.035
+    x = torch.randn(2, 3, 1024, dtype=dtype)
+    assert off(ops.block_fp8_linear(x, weight, scales), x.float() @ exact.T) < 0.035
+
+    x, x_scales = torch.randn(37, 1024).to(FP8), torch.rand(37, 8)
+    right = (x.float() * x_scales.repeat_interleave(128, 1)) @ exact.T
+    for laid_out in (x_scales, x_scales.T.contiguous().T):
+        assert off(ops.block_fp8_linear(x, weight, scales, laid_out, dtype), right) < 0.004
+
+
+def plain_experts(x, ids, weights, gate_up, down, first):
+    output = torch.zeros(x.shape)
+    for expert in range(len(gate_up)):
+        gate, up = (x.float() @ gate_up[expert].T).chunk(2, -1)
+        share = (weights * (ids == first + expert)).sum(-1, keepdim=True)
+        output += share * ((torch.nn.functional.silu(gate) * up) @ down[expert].T)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("covers", "first", "every"), [(None, 0, 8), ("block", 8, 32), ("channel", 0, 8), ("tensor", 0, 8)]
+)
+def test_experts_with_padded_ids_and_a_share_of_them(covers, first, every):
+    (gate_up, up_scales, exact_up), (down, down_scales, exact_down) = (
+        quantised(shape, covers or "tensor") for shape in ((8, 768, 512), (8, 512, 384))
+    )
+    stored = (gate_up, down, up_scales, down_scales) if covers else (exact_up.bfloat16(), exact_down.bfloat16())
+    for tokens in TOKENS:
+        x = torch.randn(tokens, 512, dtype=torch.bfloat16)
+        weights, ids = torch.rand(tokens, every).topk(3)
+        ids[2::5] = -1
+        ours = ops.experts(x, ids.int(), weights, *stored, first_expert=first, all_experts=every, factor=2.5)
+        right = 2.5 * plain_experts(x, ids, weights, exact_up, exact_down, first)
+        assert off(ours, right) < (0.07 if covers else 0.01)
+        assert not ours[2::5].any()
+
+
+def adapted(tokens, ranks):
+    """Each token's slot, and the lists of a batch that ends in empty segments."""
+    slots = torch.randint(len(ranks), (tokens,))
+    ends = list(itertools.accumulate(int((slots == slot).sum()) for slot in range(len(ranks))))
+    lists = [0, *ends, tokens], [*range(len(ranks)), 0], ranks
+    return slots, [*(torch.tensor(each, dtype=torch.int32) for each in lists), slots.argsort(stable=True).int()]
+
+
+def test_lora_with_mixed_ranks_onto_part_of_a_wider_output():
+    ranks, slices, scalings = [16, 0, 8, 16], [256, 64, 64], torch.rand(4)
+    a, b = torch.randn(4, 48, 512, dtype=torch.bfloat16) / 16, torch.randn(4, 384, 16, dtype=torch.bfloat16)
+    for tokens in TOKENS:
+        x, wide = (torch.randn(tokens, width, dtype=torch.bfloat16) for width in (512, 400))
+        (slots, batch), right = adapted(tokens, ranks), wide.float()
+        for (slot, rank), (part, end) in itertools.product(enumerate(ranks), enumerate(itertools.accumulate(slices))):
+            rows, columns = slots == slot, slice(end - slices[part], end)
+            narrow = x[rows].float() @ a[slot, part * rank : (part + 1) * rank].float().T
+            right[rows, columns] += scalings[slot] * narrow @ b[slot, columns, :rank].float().T
+        ops.lora_expand(wide[:, :384], ops.lora_shrink(x, a, 3, *batch), b, slices, scalings, *batch)
+        assert off(wide, right) < 0.006
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, FP8, torch.int8])
+def test_a_mot_layer(stored):
+    weights = [(32 * torch.randn(384, 512)).clamp(-127, 127).to(stored) for _ in range(2)]
+    scales = [] if stored == torch.bfloat16 else [torch.rand(1 if stored == FP8 else 384) / 512 for _ in range(2)]
+    biases = [torch.randn(384, dtype=torch.bfloat16) for _ in range(2)]
+    for tokens in TOKENS:
+        x, order = torch.randn(tokens, 512, dtype=torch.bfloat16), torch.randperm(tokens)
+        rows, right = [order[: tokens // 3].clone(), order[tokens // 3 :].clone()], torch.zeros(tokens, 384)
+        for side in range(2):
+            product = x[rows[side]].float() @ weights[side].float().T
+            right[rows[side]] = product * (scales[side] if scales else 1) + biases[side]
+        assert off(ops.mot_linear(x, *rows, *weights, *biases, *scales), right) < (0.035 if stored == FP8 else 0.005)
+
+
+def test_in_a_graph_compiled_on_a_side_stream_and_on_a_new_thread():
+    (weight, scales, _), x = quantised((576, 1024), "block"), torch.randn(16, 1024, dtype=torch.bfloat16)
+
+    def layer(x):
+        return ops.block_fp8_linear(2 * x, weight, scales) + 1
+
+    layer(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = layer(x)
+        with pytest.raises(ops.Error, match="before capturing"):
+            ops.block_fp8_linear(x, weight[:128], scales[:1])
+    x.normal_()
+    graph.replay()
+    assert replayed.equal(layer(x))
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    assert all(compiled(x[:tokens]).equal(layer(x[:tokens])) for tokens in (16, 5))
+
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        late = layer(x.clone())
+    torch.cuda.synchronize()
+    assert late.equal(replayed)
+
+    outputs = []
+    thread = threading.Thread(target=lambda: outputs.append(ops.block_fp8_linear(x, weight, scales)))
+    thread.start()
+    thread.join()
+    assert outputs[0].equal(ops.block_fp8_linear(x, weight, scales))
+
+
+def test_a_wrong_tensor_is_refused_with_the_reason():
+    (weight, scales, _), x = quantised((576, 1024), "block"), torch.randn(16, 1024, dtype=torch.bfloat16)
+    for arguments, words in [
+        ((x.float(), weight, scales), "bfloat16 or torch.float16"),
+        ((x[:, :512], weight, scales), r"\[\.\.\., 1024\]"),
+        ((x[::2], weight, scales), "x must be contiguous"),
+        ((x.view(-1)[1:1025], weight, scales), "multiple of 16"),
+        ((x, weight.cpu(), scales), "weight is on cpu"),
+        ((x, weight.bfloat16(), scales), "weight must be torch.float8_e4m3fn"),
+        ((x, weight, scales.T), r"scales must be torch.float32 of \[5, 8\]"),
+        ((x.to(FP8), weight, scales, torch.ones(8, 16)), r"x_scales must be torch.float32 of \[16, 8\]"),
+    ]:
+        with pytest.raises(ops.Error, match=words):
+            torch.ops.tiletune.block_fp8_linear(*arguments)
