@@ -17,6 +17,7 @@ mod kills;
 mod layouts;
 mod mock;
 mod models;
+mod plugin;
 mod prove;
 mod ray;
 mod releases;

@@ -31,7 +31,7 @@ def parameters(node):
 
 imported, modules, found = {}, {}, {}
 for node in script.body:
-    if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == package.name:
+    if isinstance(node, ast.ImportFrom) and not node.level and node.module.split(".")[0] == package.name:
         for alias in node.names:
             if module(whole := f"{node.module}.{alias.name}"):
                 modules[alias.asname or alias.name] = whole

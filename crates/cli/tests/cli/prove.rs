@@ -46,7 +46,7 @@ fn run_and_install_follow_the_last_verdict() {
     let (_, proof) = prove(&rig, [Quick, Slow], "");
     assert_eq!((&proof["verdict"], is_applied(&rig)), (&json!("slower"), false));
     assert_eq!(started(&rig.run("run -- vllm serve moe --max-num-seqs 8"))["variables"], json!({}));
-    rig.run(&format!("install -- vllm serve moe {SMALL}")).refused(1, "last proof of these files and flags was slower");
+    rig.run(&format!("install -- vllm serve moe {SMALL}")).refused(1, "last proof of what won was slower");
 
     let (_, proof) = prove(&rig, [Slow, Quick], "--side-by-side");
     assert_eq!((&proof["verdict"], is_applied(&rig)), (&json!("faster"), true));

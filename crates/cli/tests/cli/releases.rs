@@ -89,12 +89,18 @@ fn the_expert_kernel_of_every_release_compiles() {
 
 #[test]
 #[ignore = "needs the engines' wheels and Python"]
-fn every_name_that_the_rival_worker_uses_is_in_every_release() {
+fn every_name_that_the_rival_worker_and_the_plugins_import_is_in_every_release() {
     for (release, ..) in RELEASES {
-        let side = workspace().join(format!("crates/engines/src/rival/{}_side.py", release.split('-').next().unwrap()));
-        let mut python = Command::new(variable("TILETUNE_TEST_PYTHON"));
-        python.arg(workspace().join("crates/cli/tests/cli/names.py")).arg(package(release)).arg(side);
-        let found: Value = Ran::of(&mut python).succeeded().json();
-        assert!(found["missing"] == json!([]) && found["checked"].as_u64() > Some(15), "{release}: {found}");
+        let engine = release.split('-').next().unwrap();
+        let mut scripts = vec![(format!("engines/src/rival/{engine}_side.py"), 15)];
+        scripts.push((format!("python/tiletune/_plugins/in_{engine}.py"), 2));
+        scripts.extend((engine == "sglang").then(|| ("python/tiletune/_plugins/lora.py".into(), 0)));
+        for (script, least) in scripts {
+            let mut python = Command::new(variable("TILETUNE_TEST_PYTHON"));
+            python.arg(workspace().join("crates/cli/tests/cli/names.py")).arg(package(release));
+            let found: Value = Ran::of(python.arg(workspace().join("crates").join(&script))).succeeded().json();
+            let is_whole = found["missing"] == json!([]) && found["checked"].as_u64() > Some(least);
+            assert!(is_whole, "{script} in {release}: {found}");
+        }
     }
 }

@@ -43,7 +43,7 @@ fn rig(rival: Rival) -> Rig {
     rig
 }
 
-fn requests(rig: &Rig, kind: &str) -> Vec<Value> {
+pub fn requests(rig: &Rig, kind: &str) -> Vec<Value> {
     let request = |deed| if let Deed::Rival(request) = deed { request.get(kind).cloned() } else { None };
     rig.take_deeds().into_iter().filter_map(request).collect()
 }

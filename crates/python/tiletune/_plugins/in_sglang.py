@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from sglang.srt.batch_invariant_ops import is_batch_invariant_mode_enabled
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput, StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from .. import _kernels
@@ -127,7 +127,7 @@ def offers(module: Any, dtype: torch.dtype) -> Iterator[Offer]:
             found.append(SglangLinear(module, holder, dtype))
         elif hasattr(vars(holder).get("runner"), "fused_func") and hasattr(module, "w13_weight"):
             found.append(SglangExperts(module, holder.runner, dtype))
-    if found and is_batch_invariant_mode_enabled():
+    if found and get_exec().deterministic.enable_deterministic_inference:
         raise Left("a choice by batch size would not be batch invariant")
     yield from found
 

@@ -12,7 +12,10 @@ const TILE: [&str; 6] = ["BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_
 pub fn act(scenario: &Scenario, command: &str) {
     match command {
         "probe" => {
-            let packages = json!({"vllm": folder().join("vllm")});
+            let mut packages = json!({"vllm": folder().join("vllm")});
+            if folder().join("tiletune").is_dir() {
+                packages["tiletune"] = json!(folder().join("tiletune"));
+            }
             println!(
                 "{}",
                 json!({"version": "3.12.0", "triton_version": scenario.triton, "packages": packages, "search_path": []})

@@ -18,7 +18,8 @@ fn answer(scenario: &Scenario, request: &Value) -> Value {
         let name = if layer["kind"] == "linear" { "DeepGemmFp8BlockScaledMMKernel" } else { &rival.experts };
         return json!({"kernel": {"name": name, "reads_file": name == "TRITON"}});
     }
-    let Some(batches) = request["race"]["batches"].as_array() else { return json!({"opened": {}}) };
+    let race = request.get("race_native").unwrap_or(&request["race"]);
+    let Some(batches) = race["batches"].as_array() else { return json!({"opened": {}}) };
     if let Some(refusal) = &rival.refusal {
         return json!({"refused": refusal});
     }
@@ -26,5 +27,9 @@ fn answer(scenario: &Scenario, request: &Value) -> Value {
         let rival_us = 100.0 * rival.times[usize::from(batch[0].as_u64() > Some(512))];
         json!({"batch_size": batch[0], "rival_us": rival_us, "own_us": 100.0, "spread_us": 0.5, "difference": rival.difference})
     };
-    json!({"raced": batches.iter().map(heat).collect::<Vec<_>>()})
+    let heats: Value = batches.iter().map(heat).collect();
+    match request.get("race_native") {
+        Some(_) => json!({"tried": {"layer": race["layer"].to_string(), "rival": "Theirs", "heats": heats}}),
+        None => json!({"raced": heats}),
+    }
 }

@@ -13,7 +13,8 @@ use serde_json::{Value, json};
 use super::{Deed, Scenario, log};
 use crate::rig::walk;
 
-const VARIABLES: [&str; 4] = ["VLLM_TUNED_CONFIG_FOLDER", "SGLANG_MOE_CONFIG_DIR", "SGLANG_LORA_CONFIG_DIR", "OWN"];
+const VARIABLES: [&str; 5] =
+    ["VLLM_TUNED_CONFIG_FOLDER", "SGLANG_MOE_CONFIG_DIR", "SGLANG_LORA_CONFIG_DIR", "TILETUNE_DIR", "OWN"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Conduct {
@@ -37,7 +38,7 @@ pub fn act(scenario: &Scenario) {
     let arguments: Vec<String> = env::var("MOCK_ARGUMENTS").unwrap().lines().map(String::from).collect();
     let variables: Value = VARIABLES.iter().filter_map(|&name| Some((name, env::var(name).ok()?))).collect();
     let is_tuned =
-        VARIABLES[..3].iter().any(|name| variables.get(name).is_some()) || arguments.contains(&"triton".into());
+        VARIABLES[..4].iter().any(|name| variables.get(name).is_some()) || arguments.contains(&"triton".into());
     let server = Server { conduct: scenario.servers[usize::from(is_tuned)], arguments };
     let Some(port) = server.flag("--port") else {
         println!("started {}", json!({"pid": process::id(), "arguments": server.arguments, "variables": variables}));

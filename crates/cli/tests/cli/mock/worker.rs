@@ -72,7 +72,7 @@ impl Worker<'_> {
 /// A cache file's last line is its binary.
 fn tiles(entrant: &Value) -> impl Iterator<Item = String> {
     let binaries = entrant["launches"].as_array().unwrap().iter().map(|launch| launch["binary"].as_str().unwrap());
-    binaries.map(|path| fs::read_to_string(path).unwrap().lines().last().unwrap().to_owned())
+    binaries.map(|path| String::from_utf8_lossy(&fs::read(path).unwrap()).lines().last().unwrap().to_owned())
 }
 
 fn limits(name: &str) -> Value {
