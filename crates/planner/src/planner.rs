@@ -102,7 +102,7 @@ impl PlanBuilder<'_> {
             let hint = if self.measured { "" } else { " (to plan without one, give --device-name)" };
             let device =
                 || self.machine.device(self.measured).map_err(|why| Error::new(format!("no GPU{hint}: {why}")));
-            let engine = || self.machine.engine(name);
+            let engine = || self.machine.engine(job.engine, name);
             // A named engine is judged first, since that costs nothing; otherwise a missing GPU is the plainer reason.
             let found = match job.engine {
                 Some(_) => engine()?

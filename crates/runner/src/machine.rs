@@ -74,11 +74,11 @@ impl<'a> Machine<'a> {
         beside.or(built.map(str::to_owned))
     }
 
-    /// The engine to tune a GPU family on. The inner error is why there is none.
-    pub fn engine(&self, family: Family) -> Result<Result<Engine, Error>, Error> {
+    /// The engine to tune a GPU family on, for a job that has `named` one or not. The inner error is why there is none.
+    pub fn engine(&self, named: Option<Engine>, family: Family) -> Result<Result<Engine, Error>, Error> {
         let choices = family.engines().iter().map(|engine| engine.as_str()).collect::<Vec<_>>().join(" or ");
         let installed = || family.engines().iter().copied().filter(|&engine| self.package(engine).is_ok());
-        Ok(match self.job.engine {
+        Ok(match named {
             Some(engine) if family.engines().contains(&engine) => Ok(engine),
             Some(engine) => Err(Error::usage(format!("{engine} has no {family} kernel; use --engine {choices}"))),
             None => match installed().collect::<Vec<_>>()[..] {

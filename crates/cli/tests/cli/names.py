@@ -26,7 +26,10 @@ def definition(name, wanted):
 def parameters(node):
     functions = [node, *(each for each in node.body if getattr(each, "name", None) == "__init__")]
     lists = [each.args.args + each.args.kwonlyargs for each in functions if isinstance(each, ast.FunctionDef)]
-    return {argument.arg for arguments in lists for argument in arguments}
+    fields = {
+        each.target.id for each in node.body if isinstance(each, ast.AnnAssign) and isinstance(node, ast.ClassDef)
+    }
+    return fields | {argument.arg for arguments in lists for argument in arguments}
 
 
 imported, modules, found = {}, {}, {}

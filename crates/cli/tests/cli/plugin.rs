@@ -34,7 +34,7 @@ fn variables(rig: &Rig, before: &str) -> Value {
 fn a_kernel_that_wins_everywhere_replaces_the_file_until_something_changes() {
     let rig = rig(Rival { times: [1.2, 1.5], ..Rival::default() });
     let tuned = tune(&rig);
-    assert_eq!(column(&tuned["tasks"], "engine"), json!(["native", "native"]));
+    assert_eq!(column(&tuned["tasks"], "engine"), json!(["native", "native"]), "{}", tuned["notes"]);
     assert_eq!((&tuned["results"][0]["rival_us"], &tuned["races"][0]["prefill"].is_number()), (&json!(120.0), &true));
     assert!(tuned["advice"]["kernels"][0].as_str().unwrap().ends_with("from Theirs, at 1-1024 tokens"));
     assert_eq!(tuned["advice"]["notes"], json!([]));
@@ -47,7 +47,10 @@ fn a_kernel_that_wins_everywhere_replaces_the_file_until_something_changes() {
     tune(&rig);
     assert_eq!(requests(&rig, "open"), [] as [Value; 0], "the race was known");
 
-    assert_eq!((variables(&rig, "VLLM_PLUGINS=a,tiletune"), variables(&rig, "VLLM_PLUGINS=a")), (on.clone(), json!({})));
+    assert_eq!(
+        (variables(&rig, "VLLM_PLUGINS=a,tiletune"), variables(&rig, "VLLM_PLUGINS=a")),
+        (on.clone(), json!({}))
+    );
     fs::rename(rig.path("vllm-0.26.0.dist-info"), rig.path("vllm-0.27.0.dist-info")).unwrap();
     assert_eq!(variables(&rig, ""), json!({}));
     fs::rename(rig.path("vllm-0.27.0.dist-info"), rig.path("vllm-0.26.0.dist-info")).unwrap();
@@ -59,7 +62,7 @@ fn a_kernel_that_wins_everywhere_replaces_the_file_until_something_changes() {
     rig.write(&file, table);
 
     rig.stage(Scenario { servers: [Conduct::Quick, Conduct::Wrong], ..Scenario::default() });
-    let loads = "--requests 2 --new-tokens 20 --prefill-requests 0 --rounds 1";
+    let loads = "--requests 2 --new-tokens 20 --prefill-requests 0 --rounds 3";
     let proof = rig.run(&format!("prove {loads} --json -- {SERVER}")).json();
     assert_eq!((&proof["verdict"], &proof["files"][0]["loaded"]), (&json!("wrong"), &json!(true)));
     assert_eq!(variables(&rig, ""), json!({}));
@@ -72,7 +75,10 @@ fn the_engine_keeps_the_sizes_at_which_it_is_faster_and_gets_its_file() {
     let tuned = tune(&rig);
     assert_eq!(column(&tuned["tasks"], "engine"), json!(["native", "native", "vllm"]));
     assert_eq!(rig.read("tuned/journal/choices.json")["choices"][0]["spans"], json!([[1, 512]]));
-    assert_eq!((&tuned["races"][0]["prefill"].as_f64() < &Some(1.1), items(&tuned["advice"]["files"]).len()), (true, 1));
+    assert_eq!(
+        (&tuned["races"][0]["prefill"].as_f64() < &Some(1.1), items(&tuned["advice"]["files"]).len()),
+        (true, 1)
+    );
     assert_eq!(variables(&rig, "").as_object().unwrap().len(), 2);
 
     // A record from a later release is neither followed nor written over.

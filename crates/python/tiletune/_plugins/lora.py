@@ -93,7 +93,8 @@ class Lora(Offer):
 
     def run(self, *inputs: Any) -> Tensor:
         x, batch, rest = inputs
-        return getattr(chunked_backend, self.name)(x=x, weights=self.weights, batch_info=batch, **rest)
+        product = getattr(chunked_backend, self.name)
+        return product(x=x, weights=self.weights, batch_info=batch, **rest)
 
     def native(self, x: Tensor, weights: Tensor, batch: Any, rest: dict[str, Any]) -> Tensor:
         count = rest["slice_offsets"].shape[0] - 1 if self.expands else rest["num_slices"]
