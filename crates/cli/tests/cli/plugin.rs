@@ -88,6 +88,20 @@ fn the_engine_keeps_the_sizes_at_which_it_is_faster_and_gets_its_file() {
 }
 
 #[test]
+#[ignore = "needs NVRTC"]
+fn a_race_holds_only_for_the_number_types_that_it_was_run_in() {
+    let rig = rig(Rival { times: [1.2, 1.5], ..Rival::default() });
+    tune(&rig);
+    let mut config = rig.read("moe/config.json");
+    config["torch_dtype"] = "float16".into();
+    rig.write("moe/config.json", config.to_string());
+    assert_eq!(variables(&rig, ""), json!({}));
+    rig.take_deeds();
+    tune(&rig);
+    assert_eq!(requests(&rig, "race_native").len(), 1);
+}
+
+#[test]
 fn a_release_that_the_plugin_does_not_know_is_left_alone() {
     let rig = rig(Rival::default());
     fs::rename(rig.path("vllm-0.26.0.dist-info"), rig.path("vllm-9.0.0.dist-info")).unwrap();

@@ -97,7 +97,7 @@ impl Natives {
     pub fn choices(&self, save_dir: &Path) -> Result<Vec<Choice>, Error> {
         let layers = || self.families.iter().flat_map(|family| &family.layers);
         let mut all = choices::read(save_dir)?;
-        all.retain(|choice| choice.setting == self.setting && layers().any(|(layer, _)| *layer == choice.built));
+        all.retain(|choice| choice.setting == self.setting && layers().any(|layer| is_of(choice, layer)));
         all.retain(|choice| choice.is_current(save_dir));
         Ok(all)
     }
@@ -107,7 +107,7 @@ impl Natives {
         &self,
         rival: &mut EngineWorker,
         family: &NativeFamily,
-        (layer, tasks): &(Layer, Vec<Task>),
+        own @ (layer, tasks): &(Layer, Vec<Task>),
         reports: &[TaskReport],
     ) -> Result<Result<Choice, String>, Error> {
         let Job { save_dir, cache_dir, search, .. } = &family.job;
@@ -117,7 +117,7 @@ impl Natives {
             return Ok(Err("its tables were not tuned whole".into()));
         };
         let mut sizes = sizes(&tasks[0].batch_sizes, family.most_tokens);
-        let is_earlier = |old: &Choice| old.setting == self.setting && old.built == *layer && old.flags == self.flags;
+        let is_earlier = |old: &Choice| old.setting == self.setting && is_of(old, own) && old.flags == self.flags;
         if let Some(earlier) = choices::read(save_dir)?.into_iter().rfind(is_earlier) {
             let raced: BTreeSet<u32> = earlier.heats.iter().map(|heat| heat.batch_size).collect();
             if earlier.is_current(save_dir) && raced.is_superset(&sizes) && !search.fresh {
@@ -156,6 +156,11 @@ impl Natives {
         choices::add(save_dir, &choice)?;
         Ok(Ok(choice))
     }
+}
+
+/// Layers of one size may differ in their number types, and then their tables do.
+fn is_of(choice: &Choice, (layer, tasks): &(Layer, Vec<Task>)) -> bool {
+    choice.built == *layer && tasks.iter().all(|task| choice.tables.contains_key(&task.file))
 }
 
 /// Of the tuned sizes, about one for each doubling up to the largest step. Each may cost the engine's kernel a compile.

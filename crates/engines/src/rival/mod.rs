@@ -69,6 +69,7 @@ pub enum Layer {
         hidden: u32,
         width: u32,
         gated: bool,
+        quantised: bool,
     },
     /// An expand has no `input`, and a shrink's slices have no width.
     Lora {

@@ -22,6 +22,8 @@ def copies(side: Side, layer: Json) -> list[Offer]:
         found = side.offers(layer, lambda: filled(side, layer).module)
         if not found:
             raise Left("the engine runs this layer in a way that the plugin does not know")
+        if layer["kind"] == "experts" and layer["quantised"] != ("FP8" in found[0].layer):
+            raise Left("the model has experts in two formats, and the engine built the other")
         offers.append(found[0])
     return offers
 

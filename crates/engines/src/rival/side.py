@@ -53,7 +53,7 @@ class Side(abc.ABC):
         """What the plugin makes of a new copy of a layer. `build` gives the engine's module, with random weights."""
 
     def build(self, layer: Json) -> Built:
-        sizes = {name: size for name, size in layer.items() if name != "kind"}
+        sizes = {name: size for name, size in layer.items() if name not in ("kind", "quantised")}
         with torch.device("cuda"):
             if layer["kind"] == "experts":
                 return self.experts(**sizes)

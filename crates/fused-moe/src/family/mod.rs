@@ -109,6 +109,7 @@ impl Definition for MoeFamily {
             hidden: size("hidden")?,
             width: size("width")?,
             gated: task.shape.get("gated")?.as_bool()?,
+            quantised: !word(task, "dtype").is_empty(),
         })
     }
 
