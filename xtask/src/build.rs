@@ -80,10 +80,11 @@ pub fn python_libraries(profile: &OsStr, cuda: Option<&Path>) -> anyhow::Result<
         }
     })?;
     let folder = workspace().join("crates/python");
-    for name in ["tiletune_cpu"].into_iter().chain(cuda.map(|_| "tiletune_gpu")) {
+    let gpu = cuda.map(|_| ("tiletune_gpu", "_native.abi3.so"));
+    for (name, file) in [("tiletune_cpu", "libtiletune_cpu.so")].into_iter().chain(gpu) {
         let library = messages.iter().find(|message| message["target"]["name"] == name);
         let library = library.and_then(|message| message["filenames"][0].as_str()).context("cargo built no library")?;
-        let copy = folder.join(format!("tiletune/lib{name}.so"));
+        let copy = folder.join("tiletune").join(file);
         // Writing over a library would crash a program that has it loaded.
         fs::remove_file(&copy).ok();
         fs::copy(library, &copy).with_context(|| format!("cannot write {}", copy.display()))?;

@@ -1,18 +1,17 @@
 //! The context of a kernel. Torch makes one current only when it first calls CUDA on a thread.
 
-use std::ffi::c_void;
-
 unsafe extern "C" {
-    fn cuCtxGetCurrent(context: *mut *mut c_void) -> u32;
-    fn cuCtxSetCurrent(context: *mut c_void) -> u32;
+    fn cuCtxGetCurrent(context: *mut usize) -> u32;
+    fn cuCtxSetCurrent(context: usize) -> u32;
 }
 
+/// A `CUcontext`.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Context(*mut c_void);
+pub struct Context(usize);
 
 impl Context {
     pub fn current() -> Self {
-        let mut context = std::ptr::null_mut();
+        let mut context = 0;
         // SAFETY: the driver writes one handle, or nothing.
         unsafe { cuCtxGetCurrent(&mut context) };
         Self(context)

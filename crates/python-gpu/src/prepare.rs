@@ -1,17 +1,21 @@
 //! From Python's description of a layer to its loaded kernels.
 
+use std::error::Error;
 use std::path::PathBuf;
 
 use serde::Deserialize;
 use tiletune::Engine;
-use tiletune::native::{Dtype, Quantiser, Runtime, fused_moe, lora_csgmv, mot, w8a8};
+use tiletune::native::{self, Dtype, Quantiser, Runtime, Stream, fused_moe, lora_csgmv, mot, w8a8};
 
-use crate::Outcome;
+pub const BLOCK: u32 = 128;
+/// A width for the side of a LoRA layer that a kernel does not see.
+const ANY_WIDTH: u32 = 64;
+const ALIGNMENT: u64 = 256;
 
 #[derive(Deserialize)]
-struct Request {
+pub struct Request {
     layer: Layer,
-    fp16: bool,
+    pub fp16: bool,
     /// A save folder, whose tables go before the project's own.
     tables: Option<PathBuf>,
     cache_dir: PathBuf,
@@ -19,14 +23,40 @@ struct Request {
     python_path: Vec<PathBuf>,
 }
 
+/// Python has made sure that the shapes of scales suit their weights.
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 enum Layer {
-    Linear { n: u32, k: u32 },
-    Experts { experts: u32, all_experts: u32, top_k: u32, hidden: u32, width: u32, scaling: Option<Scaling> },
-    Shrink { input: u32, slices: usize, rank: u32, slots: u32 },
-    Expand { slices: Vec<u32>, rank: u32, slots: u32 },
-    Mot { n: u32, k: u32, bias: bool, weights: MotWeights },
+    Linear {
+        n: u32,
+        k: u32,
+    },
+    Experts {
+        experts: u32,
+        all_experts: u32,
+        top_k: u32,
+        hidden: u32,
+        width: u32,
+        scales: Option<(Scaling, [Vec<i64>; 2])>,
+    },
+    Shrink {
+        input: u32,
+        slices: u32,
+        rank: u32,
+        slots: u32,
+    },
+    Expand {
+        slices: Vec<u32>,
+        rank: u32,
+        slots: u32,
+    },
+    Mot {
+        n: u32,
+        k: u32,
+        bias: bool,
+        weights: MotWeights,
+        scale_shape: Vec<i64>,
+    },
 }
 
 #[derive(Deserialize)]
@@ -45,33 +75,57 @@ enum MotWeights {
     Int8,
 }
 
+/// A LoRA kernel's `shape` is that of its pool's weights.
+pub enum Loaded {
+    Linear { product: w8a8::Prepared, input: Input, n: u32 },
+    Experts { prepared: Box<fused_moe::Prepared>, layer: fused_moe::Layer, scale_shapes: Option<[Vec<i64>; 2]> },
+    Shrink { product: lora_csgmv::Prepared, shape: [i64; 3] },
+    Expand { product: lora_csgmv::Prepared, shape: [i64; 3], slices: i64 },
+    Mot { product: mot::Prepared, input: Option<Input>, layer: mot::Mot, scale_shape: Vec<i64> },
+}
+
 /// What quantises a product's input of `columns` into a workspace, with `scales` for each row.
 pub struct Input {
-    pub quantiser: Quantiser,
+    quantiser: Quantiser,
     pub columns: u32,
     pub scales: u32,
 }
 
-pub enum Kernel {
-    Linear(w8a8::Prepared, Input),
-    Experts(Box<fused_moe::Prepared>),
-    Lora(lora_csgmv::Prepared),
-    Mot(mot::Prepared, Option<Input>),
+impl Input {
+    fn value_bytes(&self, tokens: u32) -> u64 {
+        (u64::from(tokens) * u64::from(self.columns)).next_multiple_of(ALIGNMENT)
+    }
+
+    pub fn workspace_bytes(&self, tokens: u32) -> u64 {
+        self.value_bytes(tokens) + 4 * u64::from(tokens) * u64::from(self.scales)
+    }
+
+    /// Gives the addresses of the values and of their column-major scales.
+    ///
+    /// # Safety
+    /// As for [`Quantiser::launch`], with a workspace of [`workspace_bytes`](Self::workspace_bytes).
+    pub unsafe fn quantise(
+        &self,
+        stream: Stream,
+        tokens: u32,
+        x: u64,
+        workspace: u64,
+    ) -> Result<[u64; 2], native::Error> {
+        let scales = workspace + self.value_bytes(tokens);
+        // SAFETY: the caller's promise.
+        unsafe { self.quantiser.launch(stream, tokens, x, workspace, scales, [1, tokens]) }
+            .map(|()| [workspace, scales])
+    }
 }
 
-const BLOCK: u32 = 128;
-/// A width for the side of a LoRA layer that a kernel does not see.
-const ANY_WIDTH: u32 = 64;
-
-pub fn kernel(request: &str) -> Outcome<Kernel> {
-    let Request { layer, fp16, tables, cache_dir, python_path } = serde_json::from_str(request)?;
+pub fn load(Request { layer, fp16, tables, cache_dir, python_path }: Request) -> Result<Loaded, Box<dyn Error>> {
     let runtime = Runtime::current(cache_dir)?.with_python_path(python_path);
-    let tables = tables.into_iter().try_fold(tiletune::embedded().clone(), tiletune::Catalog::with_folder)?;
+    let tables = tables.into_iter().try_fold(tiletune::embedded(), tiletune::Catalog::with_folder)?;
     let dtype = if fp16 { Dtype::F16 } else { Dtype::Bf16 };
     let lora = |kernel, input, slices, rank, slots| {
         let mut layer = lora_csgmv::Lora::new(kernel, input, slices, rank);
         layer.dtype = dtype;
-        lora_csgmv::Prepared::new(&runtime, layer, slots, &tables).map(Kernel::Lora)
+        lora_csgmv::Prepared::new(&runtime, layer, slots, &tables)
     };
     Ok(match layer {
         Layer::Linear { n, k } => {
@@ -79,10 +133,11 @@ pub fn kernel(request: &str) -> Outcome<Kernel> {
             shape.output = dtype;
             let product = w8a8::Prepared::new(&runtime, shape, &tables)?;
             let quantiser = product.quantiser(&runtime, dtype)?;
-            Kernel::Linear(product, Input { quantiser, columns: k, scales: k.div_ceil(BLOCK) })
+            Loaded::Linear { product, input: Input { quantiser, columns: k, scales: k.div_ceil(BLOCK) }, n }
         }
-        Layer::Experts { experts, all_experts, top_k, hidden, width, scaling } => {
-            let mut layer = fused_moe::Layer::new(experts, top_k, hidden, width);
+        Layer::Experts { experts, all_experts, top_k, hidden, width, scales } => {
+            let (mut layer, (scaling, scale_shapes)) =
+                (fused_moe::Layer::new(experts, top_k, hidden, width), scales.unzip());
             (layer.global_experts, layer.dtype) = (all_experts, dtype);
             layer.weights = scaling.map_or(fused_moe::Weights::Plain, |scaling| {
                 fused_moe::Weights::Fp8(match scaling {
@@ -91,23 +146,30 @@ pub fn kernel(request: &str) -> Outcome<Kernel> {
                     Scaling::Block => fused_moe::Scaling::Block([BLOCK; 2]),
                 })
             });
-            Kernel::Experts(Box::new(fused_moe::Prepared::new(&runtime, layer, &tables)?))
+            let prepared = Box::new(fused_moe::Prepared::new(&runtime, layer.clone(), &tables)?);
+            Loaded::Experts { prepared, layer, scale_shapes }
         }
-        Layer::Shrink { input, slices, rank, slots } => {
-            lora(lora_csgmv::LoraKernel::Shrink, input, vec![ANY_WIDTH; slices], rank, slots)?
-        }
-        Layer::Expand { slices, rank, slots } => lora(lora_csgmv::LoraKernel::Expand, ANY_WIDTH, slices, rank, slots)?,
-        Layer::Mot { n, k, bias, weights } => {
-            let mut shape = mot::Mot::new(n, k);
-            (shape.bias, shape.dtype) = (bias, dtype);
-            shape.weights = match weights {
+        Layer::Shrink { input, slices, rank, slots } => Loaded::Shrink {
+            product: lora(lora_csgmv::LoraKernel::Shrink, input, vec![ANY_WIDTH; slices as usize], rank, slots)?,
+            shape: [slots, slices * rank, input].map(i64::from),
+        },
+        Layer::Expand { slices, rank, slots } => Loaded::Expand {
+            product: lora(lora_csgmv::LoraKernel::Expand, ANY_WIDTH, slices.clone(), rank, slots)?,
+            shape: [slots, slices.iter().sum(), rank].map(i64::from),
+            slices: slices.len() as i64,
+        },
+        Layer::Mot { n, k, bias, weights, scale_shape } => {
+            let mut layer = mot::Mot::new(n, k);
+            (layer.bias, layer.dtype) = (bias, dtype);
+            layer.weights = match weights {
                 MotWeights::Plain => mot::Weights::Plain,
                 MotWeights::Fp8 => mot::Weights::Fp8,
                 MotWeights::Int8 => mot::Weights::Int8,
             };
-            let product = mot::Prepared::new(&runtime, shape, &tables)?;
+            let product = mot::Prepared::new(&runtime, layer.clone(), &tables)?;
             let quantiser = matches!(weights, MotWeights::Fp8).then(|| product.quantiser(&runtime)).transpose()?;
-            Kernel::Mot(product, quantiser.map(|quantiser| Input { quantiser, columns: k, scales: 1 }))
+            let input = quantiser.map(|quantiser| Input { quantiser, columns: k, scales: 1 });
+            Loaded::Mot { product, input, layer, scale_shape }
         }
     })
 }

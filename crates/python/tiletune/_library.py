@@ -1,4 +1,4 @@
-"""The shared libraries, loaded on first use, and the calls of the CPU layer's."""
+"""The shared library, loaded on first use."""
 
 from __future__ import annotations
 
@@ -42,16 +42,12 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 
-def load(kind: str) -> ctypes.CDLL:
-    file = Path(__file__).with_name(f"libtiletune_{kind}.so")
-    if not file.exists():
-        raise ImportError(f"{file} is missing; `cargo xtask wheel` builds a wheel that has it")
-    return ctypes.CDLL(str(file))
-
-
 @functools.cache
 def function(name: str) -> Any:
-    found = load("cpu")[f"tiletune_{name}"]
+    file = Path(__file__).with_name("libtiletune_cpu.so")
+    if not file.exists():
+        raise ImportError(f"{file} is missing; `cargo xtask wheel` builds a wheel that has it")
+    found = ctypes.CDLL(str(file))[f"tiletune_{name}"]
     found.restype, *found.argtypes = _SIGNATURES[name]
     return found
 

@@ -13,7 +13,7 @@ const SERVER: &str = "vllm serve moe --cudagraph-capture-sizes 1 256 --max-num-b
 fn rig(rival: Rival) -> Rig {
     let rig = Rig::with(Scenario { rival, ..Scenario::default() });
     write_models(&rig);
-    rig.write("tiletune/libtiletune_gpu.so", "");
+    rig.write("tiletune/_native.abi3.so", "");
     rig
 }
 

@@ -44,7 +44,7 @@ pub fn obstacle(job: &Job, planner: &Planner) -> Result<Option<String>, Error> {
     let list = if command.engine() == Engine::Sglang { "SGLANG_PLUGINS" } else { "VLLM_PLUGINS" };
     // SGLang takes an empty list for none given.
     let listed = command.variable(list).filter(|names| !names.is_empty() || command.engine() != Engine::Sglang);
-    Ok(if !package.is_some_and(|package| package.join("libtiletune_gpu.so").is_file()) {
+    Ok(if !package.is_some_and(|package| package.join("_native.abi3.so").is_file()) {
         Some("tiletune's wheel is not installed in the server's Python".into())
     } else if listed.is_some_and(|names| names.split(',').all(|name| name.trim() != "tiletune")) {
         Some(format!("{list} does not name tiletune"))

@@ -1,0 +1,150 @@
+"""What each operator hands to the driver, and what it refuses. The driver is `driver.c`, and tensors are the host's."""
+
+import ctypes
+import functools
+import importlib
+import os
+import struct
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tiletune import _gpu, _kernels, ops
+
+BF16, FP8, STREAM, WORKSPACE = torch.bfloat16, torch.float8_e4m3fn, 0x5000, 0x7000_0000
+# The places of each kernel's arguments that are addresses, and of those that are 32-bit numbers.
+ARGUMENTS = {
+    "quantise": ([0, 1, 2], [3, 4, 5]),
+    "w8a8": ([2, 3, 4, 5, 8], [6, 7, 9]),
+    "route": ([2, 3], [4, 5]),
+    "experts": (range(2, 7), []),
+    "sum": ([2], [3, 4]),
+    "lora_shrink": (range(1, 10), []),
+    "lora_expand": (range(10), []),
+    "mot": ([3, 4, 5, 8, 9, 10, 11, 13, 14, 15, 16], [6, 12, 17]),
+}
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source, library = Path(__file__).with_name("driver.c"), folder / "libcuda.so.1"
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
+    seen = SimpleNamespace(launches=[], held=[])
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(ctypes.c_uint64)))
+    def on_launch(symbol, stream, arguments):
+        lists = [[arguments[at][0] for at in places] for places in ARGUMENTS[symbol.decode()]]
+        seen.launches.append((symbol.decode(), *lists) if stream == STREAM else "on another stream")
+
+    def load(device, dtype, request):
+        functions = _gpu.Torch(
+            *(torch.Tensor, dtype, lambda device: device, lambda _: STREAM),
+            lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
+            lambda size, stream: seen.held.append(size) or WORKSPACE,
+            lambda address: seen.held.pop(),
+        )
+        return importlib.import_module("tiletune._native").Kernel(request, -1, functions)
+
+    ctypes.c_void_p.in_dll(ctypes.CDLL(library), "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
+    nvrtc = next(Path(os.environ["TILETUNE_TEST_PYTHON"]).parents[1].rglob("libnvrtc.so.13"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILETUNE_NVRTC", str(nvrtc.parent))
+        patch.setattr(_gpu, "_load", functools.cache(load))
+        patch.setattr(_kernels, "kernel", lambda _, dtype, **layer: _gpu.kernel(0, dtype, **layer))
+        yield seen
+    for function in vars(_kernels).values():
+        getattr(function, "cache_clear", int)()
+
+
+def launched(driver, operator, *arguments, **more):
+    driver.launches.clear()
+    output = operator(*arguments, **more)
+    assert driver.held == []
+    return output, list(driver.launches)
+
+
+def at(*tensors):
+    return [tensor.data_ptr() for tensor in tensors]
+
+
+def empty(*shape, dtype=BF16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def test_a_linear_layer_quantises_into_its_workspace_or_takes_the_callers_scales(driver):
+    x, weight, scales = empty(2, 3, 256), torch.nn.Parameter(empty(64, 256, dtype=FP8), False), torch.empty(1, 2)
+    output, launches = launched(driver, ops.block_fp8_linear, x, weight, scales)
+    assert (output.shape, output.dtype, output.is_contiguous()) == ((2, 3, 64), BF16, True)
+    assert launches == [
+        ("quantise", [*at(x), WORKSPACE, WORKSPACE + 6 * 256], [6, 1, 6]),
+        ("w8a8", [WORKSPACE, *at(weight), WORKSPACE + 6 * 256, *at(scales, output)], [1, 6, 6]),
+    ]
+    x, x_scales = empty(9, 256, dtype=FP8)[2:], torch.empty(2, 12).T[4:11]
+    output, launches = launched(driver, ops.block_fp8_linear, x, weight, scales, x_scales)
+    assert launches == [("w8a8", at(x, weight, x_scales, scales, output), [1, 12, 7])]
+    output, launches = launched(driver, ops.block_fp8_linear, empty(0, 256), weight, scales)
+    assert (output.shape, launches) == ((0, 64), [])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"x": empty(4, 128)}, r"x must be torch.bfloat16 of \[\.\.\., 256\]"),
+        ({"x": empty(8, 256)[::2]}, r"x must be contiguous, and has the strides \[512, 1\]"),
+        ({"x": empty(300)[1:257]}, "multiple of 16"),
+        ({"x": empty(4, 256, dtype=torch.float16), "dtype": BF16}, "and is torch.float16"),
+        ({"weight": empty(64, 256)}, "weight must be torch.float8_e4m3fn"),
+        ({"weight": empty(256, 64, dtype=FP8).T}, "weight must be contiguous"),
+        ({"scales": torch.empty(2, 1)}, r"scales must be torch.float32 of \[1, 2\], and is torch.float32 of \[2, 1\]"),
+        ({"scales": [1.0, 1.0]}, "scales must be a tensor"),
+        ({"scales": torch.empty(1, 2, device="meta")}, "scales (cannot be read|is on meta)"),
+        ({"x_scales": torch.empty(4, 2)}, "x must be torch.float8_e4m3fn"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_with_the_reason(driver, change, words):
+    right = {"x": empty(4, 256), "weight": empty(64, 256, dtype=FP8), "scales": torch.empty(1, 2)}
+    driver.launches.clear()
+    with pytest.raises(ops.Error, match=words):
+        ops.block_fp8_linear(**right | change)
+    assert (driver.launches, driver.held) == ([], [])
+
+
+def test_experts_take_their_share_their_factor_and_a_borrowed_workspace(driver):
+    x, ids, weights, lent = empty(5, 128), empty(5, 2, dtype=torch.int32), torch.empty(5, 2), empty(1 << 20)
+    stored = empty(4, 256, 128, dtype=FP8), empty(4, 128, 128, dtype=FP8), torch.empty(4, 2, 1), torch.empty(4, 1, 1)
+    output, launches = launched(driver, ops.experts, x, ids, weights, *stored, 4, 16, 2.5)
+    assert [launch[0] for launch in launches] == ["route", "quantise", "experts", "quantise", "experts", "sum"]
+    assert launches[0][1:] == (at(ids, weights), [4, 5]) and launches[1][1][0] == x.data_ptr()
+    assert set(at(*stored[::2])) < set(launches[2][1]) and set(at(*stored[1::2])) < set(launches[4][1])
+    assert launches[5][1:] == (at(output), [5, *struct.unpack("I", struct.pack("f", 2.5))])
+
+    more = {"in_place": True, "borrow": lambda size: lent}
+    output, launches = launched(driver, _kernels.experts, x, ids, weights, *stored, 4, 16, **more)
+    assert output is x and launches[5][1] == at(x) and 0 < launches[1][1][1] - lent.data_ptr() < lent.nbytes
+    with pytest.raises(ops.Error, match="ids must be torch.int32"):
+        ops.experts(x, ids.long(), weights, *stored, 4, 16)
+
+
+def test_lora_passes_its_lists_in_order_and_the_outputs_stride(driver):
+    x, a, b, scalings, wide = empty(5, 64), empty(2, 32, 64), empty(2, 72, 16), torch.empty(2), empty(5, 96)
+    batch = [empty(size, dtype=torch.int32) for size in (4, 3, 2, 5)]
+    narrow, [(_, words, _)] = launched(driver, ops.lora_shrink, x, a, 2, *batch)
+    assert narrow.shape == (5, 32) and words[-5:] == [*at(*batch), 3] and set(at(x, a, narrow)) <= set(words)
+    _, [(_, words, _)] = launched(driver, ops.lora_expand, wide[:, 8:80], narrow, b, [64, 8], scalings, *batch)
+    assert words[-4:] == at(*batch) and {*at(narrow, b, wide[:, 8:], scalings), 96} <= set(words)
+    with pytest.raises(ops.Error, match=r"bounds must be torch.int32 of \[4\]"):
+        ops.lora_shrink(x, a, 2, batch[1], *batch[1:])
+
+
+def test_a_mot_layer_keeps_its_sides_apart(driver):
+    x, rows = empty(5, 64), [empty(count, dtype=torch.int64) for count in (2, 3)]
+    weights, biases = [empty(32, 64, dtype=FP8) for _ in rows], [empty(32) for _ in rows]
+    scales = [torch.empty(32) for _ in rows]
+    output, [quantise, product] = launched(driver, ops.mot_linear, x, *rows, *weights, *biases, *scales)
+    sides = [address for side in zip(weights, scales, biases, rows) for address in at(*side)]
+    assert product == ("mot", [*quantise[1][1:], *at(output), *sides], [1, 2, 3])
+    with pytest.raises(ops.Error, match="2 text rows and 2 VAE rows are not x's 5"):
+        ops.mot_linear(x, rows[0], rows[0], *weights, *biases, *scales)
