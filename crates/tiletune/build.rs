@@ -22,9 +22,13 @@ fn main() -> io::Result<()> {
     }
     println!("cargo::rerun-if-changed=configs");
     let mut files = Vec::new();
-    list(&env::current_dir()?.join("configs"), &mut files)?;
+    list(Path::new("configs"), &mut files)?;
     files.sort();
-    let item = |path: &PathBuf| format!("({:?}, include_bytes!({path:?})),\n", path.file_name().unwrap_or_default());
+    // The list may be used again by a checkout in another place, so its paths are relative.
+    let item = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default();
+        format!("({name:?}, include_bytes!(concat!(env!(\"CARGO_MANIFEST_DIR\"), '/', {path:?}))),\n")
+    };
     let out = Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("embedded.rs");
     fs::write(out, format!("&[\n{}]\n", files.iter().map(item).collect::<String>()))
 }

@@ -84,8 +84,13 @@ pub trait Definition: Sync {
     /// The first thing that is wrong with the entry at key `size` of one of its files.
     fn judge(&self, file: &ConfigUse, section: Option<&Section>, size: u32, entry: &Entry) -> Result<(), Fault>;
 
-    /// What is wrong with one of its files as a whole.
-    fn judge_file(&self, _contents: &ConfigFile) -> Result<(), Fault> {
+    /// What is wrong with one of its files as a whole. `beside` reads another for the same GPU from its folder.
+    fn judge_file(
+        &self,
+        _name: &FileName,
+        _contents: &ConfigFile,
+        _beside: &dyn Fn(&FileName) -> Option<ConfigFile>,
+    ) -> Result<(), Fault> {
         Ok(())
     }
 

@@ -29,7 +29,7 @@ mod value;
 pub use check::{Check, Formula, Matrix, Piece};
 pub use dtype::Dtype;
 pub use error::Error;
-pub use plan::{Arg, Call, Kernel, Plan, Work};
+pub use plan::{Arg, Call, Kernel, Plan, SCRATCH, Work};
 pub use source::{Language, Source};
 pub use target::{Parameter, Popped, TRITON_OPTIONS, Target, Usual};
 pub use tensor::Tensor;

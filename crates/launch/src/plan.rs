@@ -109,6 +109,11 @@ impl Plan {
     }
 }
 
+/// The name of the argument that is Triton's global scratch memory, for a kernel that makes TMA descriptors. It has 128
+/// bytes for each block.
+#[doc(hidden)]
+pub const SCRATCH: &str = "global scratch";
+
 /// One launch. Arguments are bound by name, and those that this release's kernel lacks are left out.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -75,7 +75,7 @@ impl<K: Kernel + Layout + Clone> GpuTask<K> {
 
         let (mut kernel, mut beside) = (self.kernel.clone(), String::new());
         if let Some(companion) = &self.companion {
-            let tables = Tables::find(job, planned, package.as_deref(), &companion.name, None)?;
+            let tables = Tables::find(job, planned, package.as_deref(), &companion.name, kernel.section().as_ref())?;
             let tables = tables.launchable(&companion.name, program.target());
             kernel = (companion.pair)(kernel, tables.in_force())?;
             beside = digest(tables.in_force());

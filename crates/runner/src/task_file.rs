@@ -176,6 +176,10 @@ impl<'a> TaskFile<'a> {
             table.merge(entries, sizes.into_iter().map(|size| (size, self.filler(size))));
             let launchable: Vec<_> = table.iter().map(|(size, entry)| (size, self.launchable(entry))).collect();
             table.merge(launchable, []);
+            let table = table.clone();
+            for copy in self.layout.copies() {
+                file.table_mut(Some(&copy))?.clone_from(&table);
+            }
             for (section, table) in self.layout.fallbacks() {
                 file.table_mut(Some(&section))?.merge([], table.iter().map(|(size, entry)| (size, entry.clone())));
             }

@@ -29,4 +29,10 @@ pub trait Layout {
     fn fallbacks(&self) -> Vec<(Section, Table)> {
         Vec::new()
     }
+
+    /// Other places in the file that must hold this same table.
+    #[doc(hidden)]
+    fn copies(&self) -> Vec<Section> {
+        Vec::new()
+    }
 }

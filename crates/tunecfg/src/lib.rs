@@ -41,7 +41,7 @@ pub use entry::Entry;
 pub use error::Error;
 pub use file::{ConfigFile, Format, Section};
 pub use layout::{Layout, STANDARD_BATCH_SIZES};
-pub use name::{Dtype, FileName, LoraKernel};
+pub use name::{Dtype, ExpertProduct, FileName, LoraKernel};
 pub use table::Table;
 
 /// The version of the native format that this release writes, and the newest that it reads.

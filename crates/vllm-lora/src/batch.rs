@@ -13,7 +13,7 @@ pub struct Batch {
 
 impl Batch {
     /// Each token's adapter, or -1. Prefill requests differ in length, so that the last tiles are ragged.
-    fn mapping(self) -> Vec<i32> {
+    pub fn mapping(self) -> Vec<i32> {
         let (mut random, typical) = (fastrand::Rng::with_seed(self.tokens.into()), (self.tokens / 16).min(1024));
         let tokens = |request: u32| {
             let is_plain = request % PLAIN_PERIOD == PLAIN_PERIOD - 1;
@@ -32,6 +32,12 @@ impl Batch {
         }
         groups.retain(|(_, tokens)| !tokens.is_empty());
         groups
+    }
+
+    /// The adapter of each group, and -1 for each slot that is not in use.
+    pub fn slots(self) -> Vec<i32> {
+        let used = self.groups().into_iter().map(|(adapter, _)| adapter);
+        used.chain(std::iter::repeat(-1)).take(self.adapters as usize + 1).collect()
     }
 
     /// About how many tokens have an adapter, and how many adapters they have.

@@ -7,6 +7,12 @@ use tiletune_tunecfg::LoraKernel;
 use crate::batch::Batch;
 use crate::{Config, Layer, launch};
 
+/// Tiles up to the first that covers the whole axis.
+pub fn sizes(least: u32, most: u32, extent: u32) -> impl Iterator<Item = u32> {
+    let last = extent.checked_next_power_of_two().unwrap_or(most).clamp(least, most);
+    (least.ilog2()..=last.ilog2()).map(|power| 1 << power)
+}
+
 impl Layer {
     fn gemm(&self, tokens: u32, config: &Config) -> Gemm {
         let [rows, adapters] = Batch { tokens, adapters: self.adapters }.busy();
@@ -38,11 +44,6 @@ impl Kernel for Layer {
     }
 
     fn space(&self, target: &Target) -> Space<Config> {
-        // Tiles up to the first that covers the whole axis.
-        let sizes = |least: u32, most: u32, extent: u32| {
-            let last = extent.checked_next_power_of_two().unwrap_or(most).clamp(least, most);
-            (least.ilog2()..=last.ilog2()).map(|power| 1_u32 << power)
-        };
         let [k, n] = self.sides();
         let space = Space::new(self.untuned(1)).axis("block_m", [16, 32, 64, 128], |config| &mut config.block_m);
         let space = match self.kernel {

@@ -40,28 +40,26 @@ pub fn plan(layer: &Layer, target: &Target, tokens: u32, config: &Config) -> Pla
     Plan::new(call, check)
 }
 
-fn list(name: String, dtype: Dtype, values: impl Fn() -> Vec<i32> + Send + Sync + 'static) -> Tensor {
+pub fn list(name: String, dtype: Dtype, values: impl Fn() -> Vec<i32> + Send + Sync + 'static) -> Tensor {
     Tensor::indices(name, dtype, move || vec![values()])
 }
 
 /// The lists that say which tokens have which adapter. The slots that are not in use come last.
 fn routed(call: Call, batch: Batch) -> Call {
     let named = |what: &str| format!("{what} of {}", batch.tokens);
-    let padded = move |values: Vec<i32>, filler: i32| {
-        values.into_iter().chain(std::iter::repeat(filler)).take(batch.adapters as usize + 1)
-    };
+    let padded =
+        move |values: Vec<i32>| values.into_iter().chain(std::iter::repeat(0)).take(batch.adapters as usize + 1);
     let counts = move || batch.groups().iter().map(|(_, tokens)| tokens.len() as i32).collect::<Vec<_>>();
     let order = move || batch.groups().into_iter().flat_map(|(_, tokens)| tokens).map(u32::cast_signed).collect();
-    let ids = move || padded(batch.groups().into_iter().map(|(adapter, _)| adapter).collect(), -1).collect();
     let starts = move || {
         let counts = counts();
         let ends = (1..=counts.len()).map(|groups| counts[..groups].iter().sum()).collect();
-        [0].into_iter().chain(padded(ends, 0)).collect()
+        [0].into_iter().chain(padded(ends)).collect()
     };
     call.arg("token_indices_sorted_by_lora_ids", &list(named("order"), Dtype::I32, order))
-        .arg("num_tokens_per_lora", &list(named("counts"), Dtype::I32, move || padded(counts(), 0).collect()))
+        .arg("num_tokens_per_lora", &list(named("counts"), Dtype::I32, move || padded(counts()).collect()))
         .arg("lora_token_start_loc", &list(named("starts"), Dtype::I32, starts))
-        .arg("lora_ids", &list(named("ids"), Dtype::I32, ids))
+        .arg("lora_ids", &list(named("ids"), Dtype::I32, move || batch.slots()))
 }
 
 /// A kernel takes the weights of one slice as they are, and those of several as a table of addresses.

@@ -63,7 +63,7 @@ fn entry(config: Config) -> Entry {
 
 impl Layout for Layer {
     fn file_name(&self) -> FileName {
-        FileName::VllmLora { kernel: self.kernel, adds: self.adds || self.kernel == LoraKernel::Shrink }
+        FileName::VllmLora { kernel: self.kernel, adds: self.adds || self.kernel == LoraKernel::Shrink, experts: None }
     }
 
     fn section(&self) -> Option<Section> {

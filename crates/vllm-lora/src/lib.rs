@@ -1,4 +1,4 @@
-//! vLLM's LoRA kernels for linear layers.
+//! vLLM's LoRA kernels, for linear layers and for experts.
 //!
 //! *Shrink* multiplies each token by its adapter's A matrix, once for each slice of the layer. *Expand* multiplies that
 //! by each slice's B matrix, into the layer's output. Every adapter is padded to the pool's rank.
@@ -10,11 +10,13 @@
 
 mod batch;
 mod config;
+mod experts;
 mod family;
 mod kernel;
 mod launch;
 mod layer;
 
 pub use config::Config;
+pub use experts::{ExpertConfig, Experts, PARTS};
 pub use family::VllmLoraFamily;
 pub use layer::Layer;

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::mock::{Conduct, Rival, Scenario};
-use crate::rig::{Ran, Rig, column, items, variable, walk};
+use crate::rig::{Ran, Rig, column, items, nvrtc_folder};
 use crate::serving::{requests, started, write_models};
 
 const SERVER: &str = "vllm serve moe --cudagraph-capture-sizes 1 256 --max-num-batched-tokens 1024";
@@ -18,11 +18,8 @@ fn rig(rival: Rival) -> Rig {
 }
 
 fn tune(rig: &Rig) -> Value {
-    let python = variable("TILETUNE_TEST_PYTHON");
-    let mut files = walk(&python.ancestors().nth(2).unwrap().join("lib")).into_iter();
-    let nvrtc = files.find(|file| file.ends_with("libnvrtc.so.13")).unwrap();
     let mut tune = rig.command(&format!("tune --json --budget 1 -- {SERVER}"));
-    Ran::of(tune.env("TILETUNE_NVRTC", nvrtc.parent().unwrap())).succeeded().json()
+    Ran::of(tune.env("TILETUNE_NVRTC", nvrtc_folder())).succeeded().json()
 }
 
 fn variables(rig: &Rig, before: &str) -> Value {
@@ -76,7 +73,7 @@ fn the_engine_keeps_the_sizes_at_which_it_is_faster_and_gets_its_file() {
     assert_eq!(column(&tuned["tasks"], "engine"), json!(["native", "native", "vllm"]));
     assert_eq!(rig.read("tuned/journal/choices.json")["choices"][0]["spans"], json!([[1, 512]]));
     assert_eq!(
-        (&tuned["races"][0]["prefill"].as_f64() < &Some(1.1), items(&tuned["advice"]["files"]).len()),
+        (tuned["races"][0]["prefill"].as_f64().unwrap() < 1.1, items(&tuned["advice"]["files"]).len()),
         (true, 1)
     );
     assert_eq!(variables(&rig, "").as_object().unwrap().len(), 2);

@@ -274,3 +274,8 @@ pub fn workspace() -> PathBuf {
 pub fn variable(name: &str) -> PathBuf {
     env::var_os(name).unwrap_or_else(|| panic!("{name} is not set")).into()
 }
+
+pub fn nvrtc_folder() -> PathBuf {
+    let mut files = walk(&variable("TILETUNE_TEST_PYTHON").ancestors().nth(2).unwrap().join("lib")).into_iter();
+    files.find(|file| file.ends_with("libnvrtc.so.13")).unwrap().parent().unwrap().into()
+}

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::mock::{Deed, Rival, Scenario};
-use crate::rig::{DENSE, Ran, Rig, Running, column, items};
+use crate::rig::{DENSE, Ran, Rig, Running, column, items, nvrtc_folder};
 
 /// Small models, so that the mock GPU has few tables to fill.
 pub fn write_models(rig: &Rig) {
@@ -257,6 +257,41 @@ fn vllm_gets_every_layer_that_it_adapts_and_a_file_that_no_other_can_crash() {
         let ran = rig.run(&format!("run {} {after}", server.replacen("--", &format!("-- {before}"), 1)));
         assert_eq!(started(&ran)["variables"], json!({}), "{}", ran.err);
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_four_files_of_the_experts_adapters_agree_or_none_is_applied() {
+    let rig = rig(Rival::default());
+    let server = "-- vllm serve moe --enable-lora --lora-target-modules experts --cudagraph-capture-sizes 8 16 32 64 72 \
+                  --max-num-batched-tokens 1024";
+    let tune = || {
+        let mut tune = rig.command(&format!("tune vllm-lora --json {server}"));
+        Ran::of(tune.env("TILETUNE_NVRTC", nvrtc_folder())).succeeded().json()
+    };
+    // This release reads only `block_m`, so its four values are tried beside each of the four untouched tiles.
+    assert_eq!(column(&tune()["tasks"], "configs"), json!([16, 4, 4, 4]));
+    fs::rename(rig.path("vllm-0.26.0.dist-info"), rig.path("vllm-0.35.0.dist-info")).unwrap();
+    let tuned = tune();
+    let files: Vec<_> =
+        items(&tuned["tasks"]).iter().map(|task| format!("tuned/{}", task["file"].as_str().unwrap())).collect();
+    assert!(files.len() == 4 && files[3].ends_with("HBM3_FUSED_MOE_LORA_W2_EXPAND.json"), "{files:?}");
+    let block_ms = |file: &String, slices: &str| -> Value {
+        let rows = rig.read(file)["1"][slices].as_object().unwrap().clone();
+        rows.into_iter().map(|(tokens, row)| (tokens, row["1"]["1"]["1"]["block_m"].clone())).collect()
+    };
+    let led = block_ms(&files[0], "2");
+    assert!(led["72"].is_number() && ["8", "16", "32", "64"].map(|tokens| &led[tokens]) != [16, 16, 16, 32]);
+    assert!(files.iter().all(|file| block_ms(file, "1") == led) && block_ms(&files[1], "2") == led);
+    let run = || rig.run(&format!("run {server}"));
+    assert!(started(&run())["variables"]["VLLM_TUNED_CONFIG_FOLDER"].is_string());
+
+    let mut last = rig.read(&files[3]);
+    last["1"]["1"]["72"]["1"]["1"]["1"]["block_m"] = 256.into();
+    rig.write(&files[3], last.to_string());
+    assert!(started(&run())["variables"] == json!({}) && run().err.contains("w2 expand gives 256"));
+    fs::remove_file(rig.path(&files[3])).unwrap();
+    assert!(started(&run())["variables"] == json!({}) && run().err.contains("which is missing"));
 }
 
 #[test]

@@ -28,6 +28,16 @@ macro_rules! for_each_case {
             VLLM,
             "vllm-lora --model Qwen3-0.6B --tp-size 4 --hidden-size 1000 --rank 8 --dtype fp16"
         );
+        $define!(
+            vllm_expert_lora,
+            VLLM,
+            "vllm-lora --model Qwen3-30B-A3B --num-experts 24 --top-k 3 --rank 16 --max-loras 3"
+        );
+        $define!(
+            vllm_expert_lora_ep,
+            VLLM,
+            "vllm-lora --model Qwen3-30B-A3B --tp-size 4 --ep-size 4 --rank 8 --dtype fp16"
+        );
         $define!(vllm_moe_bf16, VLLM, "MOE --dtype bf16");
         $define!(vllm_moe_fp16_ep, VLLM, "MOE --dtype float16 --tp-size 4 --ep-size 4");
         $define!(vllm_moe_fp8_tensor, VLLM, "MOE --dtype float8");

@@ -152,7 +152,8 @@ fn problems(
     if empty {
         problems.push(warning("it has no entries".into()));
     }
-    let whole = family.and_then(|family| family.judge_file(&file).err());
+    let beside = |other: &FileName| ConfigFile::read(path.with_file_name(other.render(engine, &device).ok()?)).ok();
+    let whole = family.and_then(|family| family.judge_file(&name, &file, &beside).err());
     problems.extend(whole.map(|Fault { level, reason }| Problem { level, message: reason }));
     let used = ConfigUse::new(engine, &name, &device, dtype);
     let keys = release.zip(family).map(|(release, family)| release.keys(family, &used)).transpose();

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::json;
-use tiletune_launch::{Parameter, Usual};
+use tiletune_launch::{Parameter, SCRATCH, Usual};
 
 use crate::protocol::Value;
 use crate::{Arg, Call, Dtype, Error, Target};
@@ -14,6 +14,9 @@ pub struct Job {
     arch: u32,
     bindings: Vec<Binding>,
     options: Options,
+    /// Whether the launch brings global scratch memory.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    scratch: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -54,9 +57,12 @@ pub fn bind(target: &Target, call: &Call, exact: bool) -> Result<(Job, Vec<Value
         ))),
     });
     let bindings = bindings.collect::<Result<_, _>>()?;
+    // It is the first of the pointers that follow the kernel's own parameters.
+    let scratch = if let Some(Arg::Tensor(scratch)) = call.get(SCRATCH) { Some(scratch) } else { None };
+    values.extend(scratch.map(|scratch| Value::Pointer(scratch.spec.name.clone())));
     let maxnreg = Some(call.max_registers).filter(|&limit| limit > 0);
     let options = Options { num_warps: call.warps, num_stages: call.stages, maxnreg };
-    Ok((Job { function, arch: target.arch(), bindings, options }, values))
+    Ok((Job { function, arch: target.arch(), bindings, options, scratch: scratch.is_some() }, values))
 }
 
 fn bind_one(parameter: &Parameter, arg: &Arg, exact: bool, values: &mut Vec<Value>) -> Binding {

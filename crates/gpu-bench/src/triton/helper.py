@@ -250,8 +250,8 @@ def compile_job(module: ModuleType, job: Json, cubin: Path) -> Json:
     source = ASTSource(kernel, signature, constants, hints)
     compiled = triton.compile(source, target=GPUTarget("cuda", job["arch"], 32), options=job["options"])
     facts = compiled.metadata
-    if getattr(facts, "global_scratch_size", 0):
-        return {"error": "the kernel needs Triton's global scratch memory"}
+    if getattr(facts, "global_scratch_size", 0) > (128 if job.get("scratch") else 0):
+        return {"error": "the kernel needs more of Triton's global scratch memory"}
     cubin.write_bytes(compiled.asm["cubin"])
     return {
         "cubin": str(cubin),

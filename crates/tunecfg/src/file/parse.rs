@@ -34,6 +34,9 @@ pub(crate) fn config_file(bytes: &[u8]) -> Result<ConfigFile, Error> {
     Ok(file)
 }
 
+/// The keys of a nested file's table, of which only that of experts has a last.
+type Place = ([u32; 4], Option<u32>);
+
 struct Parser {
     lines: Lines,
     quirks: Vec<Quirk>,
@@ -76,8 +79,8 @@ impl Parser {
     fn nested(&mut self, top: Map<String, Value>) -> Result<Vec<(Section, Table)>, Error> {
         let mut rows = BTreeMap::new();
         self.descend(top, &[], &[], &mut rows)?;
-        let section = |([slots, slices, k, n], rows): ([u32; 4], Vec<_>)| {
-            (Section::of_lora(slots, slices, k, n), Table::from_iter(rows))
+        let section = |(([slots, slices, k, n], width), rows): (Place, Vec<_>)| {
+            (Section { width, ..Section::of_lora(slots, slices, k, n) }, Table::from_iter(rows))
         };
         Ok(rows.into_iter().map(section).collect())
     }
@@ -88,15 +91,20 @@ impl Parser {
         level: Map<String, Value>,
         keys: &[&str],
         numbers: &[u32],
-        rows: &mut BTreeMap<[u32; 4], Vec<(u32, Entry)>>,
+        rows: &mut BTreeMap<Place, Vec<(u32, Entry)>>,
     ) -> Result<(), Error> {
-        let names = ["a number of adapter slots", "a number of slices", "a batch size", "a size K", "a size N"];
+        let names =
+            ["a number of adapter slots", "a number of slices", "a batch size", "a size K", "a size N", "a width"];
         for (key, value) in level {
             let keys = [keys, &[key.as_str()]].concat();
             let numbers = [numbers, &[self.number(&keys, names[numbers.len()])?]].concat();
             match (&numbers[..], value) {
-                (&[slots, slices, size, k, n], entry) => {
-                    rows.entry([slots, slices, k, n]).or_default().push((size, self.entry(&keys, entry)?));
+                (&[slots, slices, size, k, n, ref width @ ..], entry)
+                    if !(width.is_empty() && nested::is_level(&entry)) =>
+                {
+                    rows.entry(([slots, slices, k, n], width.first().copied()))
+                        .or_default()
+                        .push((size, self.entry(&keys, entry)?));
                 }
                 (_, Value::Object(inner)) if !inner.is_empty() => self.descend(inner, &keys, &numbers, rows)?,
                 _ => return Err(self.fault(&keys, &format!("must hold an object keyed by {}", names[numbers.len()]))),

@@ -20,17 +20,27 @@ pub struct Section {
     #[doc(hidden)]
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lora: Option<[u32; 2]>,
+    /// In its files for experts: the key for their width.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub width: Option<u32>,
 }
 
 impl Section {
     /// The section for input width `k` and output width `n`, in the order of the key.
     pub fn new(k: u32, n: u32) -> Self {
-        Self { k, n, comment: None, lora: None }
+        Self { k, n, comment: None, lora: None, width: None }
     }
 
     #[doc(hidden)]
     pub fn of_lora(slots: u32, slices: u32, k: u32, n: u32) -> Self {
         Self { lora: Some([slots, slices]), ..Self::new(k, n) }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn of_experts(self, width: u32) -> Self {
+        Self { width: Some(width), ..self }
     }
 
     /// This section with a comment.
@@ -40,8 +50,8 @@ impl Section {
     }
 
     /// All that tells it from another.
-    pub(super) fn shape(&self) -> (Option<[u32; 2]>, u32, u32) {
-        (self.lora, self.k, self.n)
+    pub(super) fn shape(&self) -> (Option<[u32; 2]>, u32, u32, Option<u32>) {
+        (self.lora, self.k, self.n, self.width)
     }
 
     /// Adds the parts of `comment` that are not there yet, so that saving again changes nothing.
@@ -61,6 +71,7 @@ impl fmt::Display for Section {
         match self.lora {
             None => write!(f, "{}_{}", self.k, self.n),
             Some([slots, slices]) => write!(f, "slots={slots},slices={slices},K={},N={}", self.k, self.n),
-        }
+        }?;
+        self.width.map_or(Ok(()), |width| write!(f, ",width={width}"))
     }
 }

@@ -153,7 +153,25 @@ pub enum FileName {
         kernel: LoraKernel,
         /// Whether expand adds to the layer's output, as it does unless it has a stream of its own.
         adds: bool,
+        /// `None` for linear layers.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        experts: Option<ExpertProduct>,
     },
+}
+
+/// An expert's first product and its second, by vLLM's names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[doc(hidden)]
+pub enum ExpertProduct {
+    W13,
+    W2,
+}
+
+impl fmt::Display for ExpertProduct {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(if *self == Self::W13 { "w13" } else { "w2" })
+    }
 }
 
 impl FileName {
@@ -217,7 +235,10 @@ impl FileName {
             (Self::Lora { kernel, k, rank, slices }, Engine::Sglang) => {
                 format!("lora_{kernel},K={k},R={rank},S={slices},device={device}")
             }
-            (Self::VllmLora { kernel, adds }, Engine::Vllm) => match (kernel, adds) {
+            (Self::VllmLora { kernel, experts: Some(product), .. }, Engine::Vllm) => {
+                format!("{device}_FUSED_MOE_LORA_{}", format!("{product}_{kernel}").to_uppercase())
+            }
+            (Self::VllmLora { kernel, adds, .. }, Engine::Vllm) => match (kernel, adds) {
                 (LoraKernel::Shrink, _) => format!("{device}_SHRINK"),
                 (LoraKernel::Expand, true) => format!("{device}_EXPAND_TRUE"),
                 (LoraKernel::Expand, false) => format!("{device}_EXPAND_FALSE"),

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::NATIVE_PREFIX;
 use crate::error::excerpt;
-use crate::{Dtype, Engine, Error, FileName, LoraKernel};
+use crate::{Dtype, Engine, Error, ExpertProduct, FileName, LoraKernel};
 
 impl FileName {
     /// The inverse of [`render`](Self::render): what a file is for, and the device as its name spells it.
@@ -31,13 +31,17 @@ fn split(engine: Engine, file_name: &str) -> Result<(FileName, &str), String> {
     }
 
     let endings = [
-        ("_SHRINK", LoraKernel::Shrink, true),
-        ("_EXPAND_TRUE", LoraKernel::Expand, true),
-        ("_EXPAND_FALSE", LoraKernel::Expand, false),
+        ("_FUSED_MOE_LORA_W13_SHRINK", LoraKernel::Shrink, true, Some(ExpertProduct::W13)),
+        ("_FUSED_MOE_LORA_W13_EXPAND", LoraKernel::Expand, true, Some(ExpertProduct::W13)),
+        ("_FUSED_MOE_LORA_W2_SHRINK", LoraKernel::Shrink, true, Some(ExpertProduct::W2)),
+        ("_FUSED_MOE_LORA_W2_EXPAND", LoraKernel::Expand, true, Some(ExpertProduct::W2)),
+        ("_SHRINK", LoraKernel::Shrink, true, None),
+        ("_EXPAND_TRUE", LoraKernel::Expand, true, None),
+        ("_EXPAND_FALSE", LoraKernel::Expand, false, None),
     ];
-    for (ending, kernel, adds) in endings {
-        if let Some(device) = stem.strip_suffix(ending).filter(|device| !device.contains("_FUSED_MOE_LORA_")) {
-            return Ok((FileName::VllmLora { kernel, adds }, device));
+    for (ending, kernel, adds, experts) in endings {
+        if let Some(device) = stem.strip_suffix(ending) {
+            return Ok((FileName::VllmLora { kernel, adds, experts }, device));
         }
     }
 

@@ -1,5 +1,6 @@
 //! The family as the tuner sees it.
 
+mod experts;
 mod tasks;
 
 use std::collections::BTreeSet;
@@ -7,8 +8,8 @@ use std::collections::BTreeSet;
 use tiletune_family::engines::Server;
 use tiletune_family::shapes::Model;
 use tiletune_family::{
-    ConfigUse, Definition, Draft, Error, Family, Fault, Job, Miss, Recording, Replay, Scope, Task, Units, size, tags,
-    typed, word,
+    ConfigUse, Definition, Error, Family, Fault, Job, Miss, Recording, Replay, Scope, Task, Units, size, tags, typed,
+    word,
 };
 use tiletune_launch::Dtype;
 use tiletune_tunecfg::{ConfigFile, Entry, FileName, LoraKernel, Section};
@@ -23,13 +24,17 @@ const USUAL_SLICES: [u32; 3] = [1, 2, 3];
 /// The definition of `vllm-lora`.
 pub struct VllmLoraFamily;
 
+fn is_for_experts(name: &FileName) -> bool {
+    matches!(name, FileName::VllmLora { experts: Some(_), .. })
+}
+
 impl Definition for VllmLoraFamily {
     fn name(&self) -> Family {
         Family::VllmLora
     }
 
     fn units(&self, scope: &mut Scope) -> Result<Result<Units, Error>, Error> {
-        Ok(tasks::drafts(scope)?.map(Draft::apart))
+        tasks::units(scope)
     }
 
     fn not_called_for(&self, job: &Job, model: Option<&Model>) -> Result<Option<&'static str>, Error> {
@@ -50,18 +55,20 @@ impl Definition for VllmLoraFamily {
     }
 
     fn example_file(&self) -> Option<FileName> {
-        Some(FileName::VllmLora { kernel: LoraKernel::Shrink, adds: true })
+        Some(FileName::VllmLora { kernel: LoraKernel::Shrink, adds: true, experts: None })
     }
 
     fn native_kernels(&self) -> &'static [&'static str] {
         &[]
     }
 
-    fn is_lookalike(&self, file_name: &str) -> bool {
-        file_name.contains("_FUSED_MOE_LORA_")
-    }
-
     fn judge(&self, file: &ConfigUse, section: Option<&Section>, _: u32, entry: &Entry) -> Result<(), Fault> {
+        if is_for_experts(file.name) != section.is_some_and(|section| section.width.is_some()) {
+            return Err(Fault::error("is under more or fewer sizes than vLLM looks it up by".into()));
+        }
+        if is_for_experts(file.name) {
+            return experts::judge_entry(file, entry);
+        }
         file.needs_keys(entry, &KEYS)?;
         if let FileName::VllmLora { kernel: LoraKernel::Shrink, .. } = file.name {
             file.needs_keys(entry, &["split_k"])?;
@@ -74,7 +81,15 @@ impl Definition for VllmLoraFamily {
         file.fits(&typed::<Config>(entry)?.tile(), section.map_or(1, |section| section.k), [16, 16])
     }
 
-    fn judge_file(&self, contents: &ConfigFile) -> Result<(), Fault> {
+    fn judge_file(
+        &self,
+        name: &FileName,
+        contents: &ConfigFile,
+        beside: &dyn Fn(&FileName) -> Option<ConfigFile>,
+    ) -> Result<(), Fault> {
+        if is_for_experts(name) {
+            return experts::judge(contents, beside);
+        }
         let keys: BTreeSet<_> = contents.tables().filter_map(|(section, _)| section?.lora).collect();
         let mut wanted = keys.iter().flat_map(|&[slots, _]| USUAL_SLICES.map(|slices| [slots, slices]));
         wanted.find(|wanted| !keys.contains(wanted)).map_or(Ok(()), |[slots, slices]| {
@@ -105,15 +120,39 @@ impl Definition for VllmLoraFamily {
     }
 
     fn landscape_name(&self, task: &Task) -> String {
-        let sizes = tags(task, &[("K", "K"), ("N", "N"), ("S", "S"), ("L", "max_loras")]);
+        let sizes = match task.shape.contains_key("E") {
+            true => tags(
+                task,
+                &[
+                    ("E", "E"),
+                    ("of", "global_experts"),
+                    ("N", "width"),
+                    ("hidden", "hidden"),
+                    ("topk", "top_k"),
+                    ("R", "R"),
+                    ("L", "max_loras"),
+                ],
+            ),
+            false => tags(task, &[("K", "K"), ("N", "N"), ("S", "S"), ("L", "max_loras")]),
+        };
         format!("vllm-lora-{}{sizes}", word(task, "kernel"))
     }
 
     fn landscape_examples(&self) -> &'static [&'static str] {
-        &["vllm-lora-shrink_K4096_N16_S3_L4", "vllm-lora-expand_K16_N4096_S3_L4"]
+        &[
+            "vllm-lora-shrink_K4096_N16_S3_L4",
+            "vllm-lora-expand_K16_N4096_S3_L4",
+            "vllm-lora-w13-shrink_E128_of128_N768_hidden2048_topk8_R16_L4",
+            "vllm-lora-w13-expand_E128_of128_N768_hidden2048_topk8_R16_L4",
+            "vllm-lora-w2-shrink_E128_of128_N768_hidden2048_topk8_R16_L4",
+            "vllm-lora-w2-expand_E128_of128_N768_hidden2048_topk8_R16_L4",
+        ]
     }
 
     fn replay(&self, recording: &Recording) -> Result<Replay, Error> {
+        if let Some(layer) = experts::recorded(recording)? {
+            return recording.search_kernel(&layer, false);
+        }
         let (k, n, shrinks) = (recording.size("k")?, recording.size("n")?, recording.words[0].ends_with("shrink"));
         let layer = Layer {
             kernel: if shrinks { LoraKernel::Shrink } else { LoraKernel::Expand },

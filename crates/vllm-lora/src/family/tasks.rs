@@ -2,9 +2,10 @@
 
 use tiletune_family::engines::Lora;
 use tiletune_family::shapes::{LayerKind, Linear};
-use tiletune_family::{Draft, Error, Family, GpuTask, Scope, json};
+use tiletune_family::{Draft, Error, Family, GpuTask, Scope, Units, json};
 use tiletune_tunecfg::LoraKernel;
 
+use super::experts;
 use crate::Layer;
 use crate::layer::MOST_SLICES;
 
@@ -16,28 +17,34 @@ const MOST_WEIGHTS: u64 = 1 << 31;
 const MOVES_EXPERTS: &str = "setting VLLM_TUNED_CONFIG_FOLDER would also change the tiles of the experts' adapters";
 
 /// The inner error is a reason to skip the family.
-pub fn drafts(scope: &mut Scope) -> Result<Result<Vec<Draft>, Error>, Error> {
+pub fn units(scope: &mut Scope) -> Result<Result<Units, Error>, Error> {
     let (job, model) = (scope.job, scope.model(Family::VllmLora)?);
     let server = job.server.as_ref().map(|server| &server.command);
     let served = server.map(|server| server.lora()).transpose()?.flatten();
     let adapts = |modules: &[&str]| served.as_ref().is_none_or(|served| served.adapts(modules));
-    let has_folder = server.is_some_and(|server| server.variable("VLLM_TUNED_CONFIG_FOLDER").is_some());
-    if model.is_moe()? && adapts(&["experts"]) && !has_folder {
-        let reason = format!("{MOVES_EXPERTS}, which are not tuned");
-        match server {
-            Some(_) => return Ok(Err(Error::new(reason))),
-            None => scope.notes.push(reason),
-        }
-    }
     let rank = job.lora.rank.or(served.as_ref().and_then(|served| served.rank)).unwrap_or(USUAL_RANK);
     let adapters = job.lora.max_loras.or(served.as_ref().map(|served| served.slots)).unwrap_or(1);
     job.with(|job| (job.lora.rank, job.lora.max_loras) = (Some(rank), Some(adapters))).validate()?;
+
+    // They come first, since any file of this family needs the variable that also bears on them.
+    let mut units = Units::new();
+    if model.is_moe()? && adapts(&["experts"]) {
+        match experts::unit(scope, served.as_ref(), rank, adapters)? {
+            Ok(unit) => units.push(unit),
+            Err(why) => {
+                let reason = format!("{MOVES_EXPERTS}, which are not tuned, since {why}");
+                if server.is_some_and(|server| server.variable("VLLM_TUNED_CONFIG_FOLDER").is_none()) {
+                    return Ok(Err(Error::new(reason)));
+                }
+                scope.notes.push(reason);
+            }
+        }
+    }
 
     let mut linears = model.served_layers(scope.parallel, scope.conventions())?;
     // Latent attention multiplies by the weights of `kv_b` itself.
     linears
         .retain(|linear| ![LayerKind::KvB, LayerKind::Other].contains(&linear.kind) && adapts(linear.kind.modules()));
-    let mut drafts = Vec::new();
     for kernel in [LoraKernel::Shrink, LoraKernel::Expand] {
         for linear in &linears {
             let mut layer = Layer {
@@ -54,14 +61,10 @@ pub fn drafts(scope: &mut Scope) -> Result<Result<Vec<Draft>, Error>, Error> {
             if let Some(Lora { fully_sharded: true, .. }) = served {
                 shard(&mut layer, linear, scope.parallel.tp())?;
             }
-            drafts.push(draft(scope, layer)?.of_layer(Some(linear)));
+            units.push(vec![draft(scope, layer)?.of_layer(Some(linear))]);
         }
     }
-    Ok(if drafts.is_empty() {
-        Err(Error::new("the server adapts no linear layer that is known here"))
-    } else {
-        Ok(drafts)
-    })
+    Ok(if units.is_empty() { Err(Error::new("the server adapts no layer that is known here")) } else { Ok(units) })
 }
 
 /// `--fully-sharded-loras` also splits the rank of a layer whose output is split, and the output of one whose input is.
