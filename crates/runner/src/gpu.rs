@@ -76,7 +76,7 @@ impl<K: Kernel + Layout + Clone> GpuTask<K> {
         let (mut kernel, mut beside) = (self.kernel.clone(), String::new());
         if let Some(companion) = &self.companion {
             let tables = Tables::find(job, planned, package.as_deref(), &companion.name, kernel.section().as_ref())?;
-            let tables = tables.launchable(&companion.name, program.target());
+            let tables = if self.forwards_keys { tables.launchable(&companion.name, program.target()) } else { tables };
             kernel = (companion.pair)(kernel, tables.in_force())?;
             beside = digest(tables.in_force());
         }

@@ -72,6 +72,7 @@ fn tuned_files_load(release: &str, jobs: &[String]) {
         let engine = release.split('-').next().unwrap();
         let mut tune = rig.command(&format!("tune {job} --engine {engine} --budget 5 --save-dir {index} --json"));
         tune.arg("--engine-path").arg(package(release)).env("MOCK_REAL_PYTHON", variable("TILETUNE_TEST_PYTHON"));
+        tune.env("TILETUNE_NVRTC", crate::rig::nvrtc_folder());
         for task in items(&Ran::of(&mut tune).succeeded().json()["tasks"]) {
             let mut shape = task["shape"].clone();
             // The format is taken from the flags, since the task's own word on it is the one in the file name.
