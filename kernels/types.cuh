@@ -43,6 +43,11 @@ DEVICE void mma_sync(float* sums, u32 p0, u32 p1, u32 p2, u32 p3, u32 q0, u32 q1
   else MMA_SYNC("m16n8k32", "e4m3");
 }
 
+DEVICE float warp_sum(float value) {
+  UNROLL for (int lane = 16; lane; lane /= 2) value += __shfl_xor_sync(~0u, value, lane);
+  return value;
+}
+
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
 // On SM 9.0 and later a kernel may start while the one ahead of it still runs. It must call this before it reads or

@@ -1,13 +1,13 @@
 // The pipeline for SM 8.0 and later: every thread copies with `cp.async` and multiplies with `mma.sync`, on the same
 // tiles and with the same layout of sums as Hopper's.
 //
-// Operands that the tensor cores lack are widened in registers: int8 weights to the input's type, and, without FP8_MMA,
-// e4m3 to half precision.
+// Operands that the tensor cores lack are widened in registers: int8 and 4-bit weights to the input's type, and, without
+// FP8_MMA, e4m3 to half precision.
 
 constexpr int THREADS = 32 * MATH_WARPS;
 constexpr bool WIDENS_FP8 = INPUT == FP8 && !FP8_MMA;
 
-static_assert(CLUSTER == 1 && !STAGED_COLUMNS, "not on this path");
+static_assert(CLUSTER == 1 && !STAGED_COLUMNS && !QUANTISES, "not on this path");
 
 #define GEMM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
@@ -51,11 +51,13 @@ DEVICE void multiply_blocks(float* sums, const u32 (&p)[4], u32 q0, u32 q1) {
 
 // Adds COUNT waves from `first_wave` over one step of 32 input bytes along K.
 template <int COUNT>
-DEVICE void multiply_step(const Shared& memory, int stage, int first_wave, int step, float (&sums)[COUNT][SUMS]) {
+DEVICE void multiply_step(const Shared& memory, int stage, int first_wave, int step, float (&sums)[COUNT][SUMS], const Slab* slabs = nullptr) {
   const u8 *p_tile = SWAP ? memory.weights[stage] : memory.input[stage], *q_tile = SWAP ? memory.input[stage] : memory.weights[stage];
   u32 p[COUNT][4], q[4];
-  UNROLL for (int wave = 0; wave < COUNT; wave++)
-    load_fragment<SWAP ? WEIGHTS : INPUT, 1 << 30>(p_tile, first_p_row(first_wave + wave), step, p[wave]);
+  UNROLL for (int wave = 0; wave < COUNT; wave++) {
+    if constexpr (PACKED) slabs[wave].unpack(step, p[wave]);
+    else load_fragment<SWAP ? WEIGHTS : INPUT, 1 << 30>(p_tile, first_p_row(first_wave + wave), step, p[wave]);
+  }
   UNROLL for (int row = 0; row < Q_ROWS; row += 16) {
     load_fragment<SWAP ? INPUT : WEIGHTS, Q_ROWS>(q_tile, row, step, q);
     UNROLL for (int wave = 0; wave < COUNT; wave++) {
@@ -65,17 +67,20 @@ DEVICE void multiply_step(const Shared& memory, int stage, int first_wave, int s
   }
 }
 
-DEVICE void multiply_stage(const Shared& memory, const Tile& tile, int stage, float (&sums)[WAVES][SUMS]) {
+DEVICE void multiply_stage(const Shared& memory, const Tile& tile, int k_tile, float (&sums)[WAVES][SUMS]) {
   constexpr int STEPS = 4 / SCALES_PER_STAGE;
+  const int stage = k_tile % STAGES;
   if constexpr (BLOCK_SCALED) {
     UNROLL for (int wave = 0; wave < WAVES; wave++)
       UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
         float partial[1][SUMS] = {};
         UNROLL for (int i = 0; i < STEPS; i++) multiply_step(memory, stage, wave, part * STEPS + i, partial);
-        Scaling(memory.scales[stage][part], tile, wave).add(sums[wave], partial[0]);
+        Scaling(memory.scales[stage][part], tile, wave).add<SUMS>(sums[wave], partial[0]);
       }
   } else {
-    UNROLL for (int step = 0; step < 4; step++) multiply_step(memory, stage, 0, step, sums);
+    Slab slabs[WAVES];
+    UNROLL for (int wave = 0; PACKED && wave < WAVES; wave++) slabs[wave] = slab_in(memory, stage, wave, k_tile);
+    UNROLL for (int step = 0; step < 4; step++) multiply_step(memory, stage, 0, step, sums, slabs);
   }
 }
 
@@ -100,7 +105,7 @@ DEVICE void gemm(const Problem& problem) {
         scales.copy(memory, ahead % STAGES, ahead);
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
-      if (k_tile >= 0 && (SWAP || first_p_row(0) < tile.tokens)) multiply_stage(memory, tile, k_tile % STAGES, sums);
+      if (k_tile >= 0 && (SWAP || first_p_row(0) < tile.tokens)) multiply_stage(memory, tile, k_tile, sums);
     }
     store_tile(problem, tile, sums);
   }

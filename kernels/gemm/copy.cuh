@@ -40,15 +40,55 @@ DEVICE auto input_copier(const Problem& problem, const Tile& tile, int thread) {
   return RowCopier<BLOCK_M, 128, SHAPE_K * bytes_of(INPUT), THREADS>(problem.input, thread, tile.tokens, row);
 }
 
+// The strip of packed weights that holds a row of a half, or the half's last.
+template <class Problem>
+DEVICE const u8* strip_of(const Problem& problem, const Segment& segment, int half, int row) {
+  return problem.stack_of(segment) + (u64)((problem.matrix_of(segment) * HALVES + half) * STRIPS + min(row / 64, STRIPS - 1)) * STRIP_BYTES;
+}
+
+template <class Problem>
+DEVICE const u8* strip_of(const Problem& problem, const Tile& tile, int slab) {
+  return strip_of(problem, tile.segment, 64 * slab / TILE_COLUMNS, tile.column + 64 * slab % TILE_COLUMNS);
+}
+
+template <int THREADS>
+struct SlabCopier {
+  const u8* strips[cdiv(BLOCK_N, 64)];
+  int thread;
+
+  DEVICE void copy(u8* stage, int k_tile) const {
+    UNROLL for (int slab = 0; slab < BLOCK_N / 64; slab++)
+      UNROLL for (int first = 0; first < SLAB_BYTES; first += 16 * THREADS) {
+        const int at = first + 16 * thread;
+        if (at >= SLAB_BYTES) continue;
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(stage) + slab * SLAB_BYTES + at),
+                     "l"(strips[slab] + slab_start(k_tile) + at));
+      }
+  }
+};
+
 template <int THREADS, class Problem>
 DEVICE auto weight_copier(const Problem& problem, const Tile& tile, int thread) {
-  constexpr int ROW_BYTES = SHAPE_K * bytes_of(WEIGHTS);
-  const u8* matrix = problem.stack_of(tile.segment) + (u64)problem.matrix_of(tile.segment) * HALVES * SHAPE_N * ROW_BYTES;
-  const auto row = [&](int r) {
-    const int column = tile.column + r % TILE_COLUMNS;
-    return column < SHAPE_N ? r / TILE_COLUMNS * SHAPE_N + column : -1;
-  };
-  return RowCopier<BLOCK_N, WEIGHT_PITCH, ROW_BYTES, THREADS>(matrix, thread, BLOCK_N, row);
+  if constexpr (PACKED) {
+    SlabCopier<THREADS> copier{{}, thread};
+    UNROLL for (int slab = 0; slab < BLOCK_N / 64; slab++) copier.strips[slab] = strip_of(problem, tile, slab);
+    return copier;
+  } else {
+    constexpr int ROW_BYTES = SHAPE_K * bytes_of(WEIGHTS);
+    const u8* matrix = problem.stack_of(tile.segment) + (u64)problem.matrix_of(tile.segment) * HALVES * SHAPE_N * ROW_BYTES;
+    const auto row = [&](int r) {
+      const int column = tile.column + r % TILE_COLUMNS;
+      return column < SHAPE_N ? r / TILE_COLUMNS * SHAPE_N + column : -1;
+    };
+    return RowCopier<BLOCK_N, WEIGHT_PITCH, ROW_BYTES, THREADS>(matrix, thread, BLOCK_N, row);
+  }
+}
+
+// This thread's part of the packed weights of a wave.
+DEVICE Slab slab_in(const Shared& memory, int stage, int wave, int k_tile) {
+  Slab slab;
+  slab.load(memory.weights[stage] + first_p_row(wave) / 64 * SLAB_BYTES, k_tile);
+  return slab;
 }
 
 template <int THREADS>

@@ -1,14 +1,18 @@
 // From a warp's sums to the output, which is row-major with SHAPE_N columns.
 
+// A token's factors for its sums and for the bias.
+struct Factors {
+  float sum, bias;
+};
+
 // One output from its sums; `up` is used only with GATED.
 template <class Problem>
-DEVICE float finish(const Problem& problem, const Tile& tile, float token_factor, int column, float sum, float up) {
+DEVICE float finish(const Problem& problem, const Tile& tile, Factors token, int column, float sum, float up) {
   const auto scaled = [&](float value, int half) {
     const int row = half * SHAPE_N + (SHAPE_N % CLUSTER_COLUMNS ? min(column, SHAPE_N - 1) : column);
-    return value * (token_factor * problem.weight_factor(tile.segment, row)) + problem.bias(tile.segment, row);
+    return value * (token.sum * problem.weight_factor(tile.segment, row)) + problem.bias(tile.segment, row) * token.bias;
   };
-  const float value = scaled(sum, 0);
-  return GATED ? __fdividef(value, 1.f + __expf(-value)) * scaled(up, 1) : value;
+  return problem.activate(scaled(sum, 0), GATED ? scaled(up, 1) : 0.f);
 }
 
 template <class Problem>
@@ -18,9 +22,13 @@ DEVICE u8* output_of(const Problem& problem, const Tile& tile, int token) {
 }
 
 template <class Problem>
-DEVICE float factor_of(const Problem& problem, const Tile& tile, int token) {
-  return problem.token_factor(tile.segment, tile.token + min(token, tile.tokens - 1));
+DEVICE Factors factors_of(const Problem& problem, const Tile& tile, int token) {
+  const int own = tile.token + min(token, tile.tokens - 1);
+  return {problem.token_factor(tile.segment, own), problem.bias_factor(tile.segment, own)};
 }
+
+// Whether this warp has any token in a wave of an unswapped tile.
+DEVICE bool has_rows(const Tile& tile, int wave) { return uniform(tile.tokens - first_p_row(wave)) > 0; }
 
 constexpr bool WIDE_STORES = OUTPUT != F32 && SHAPE_N % 4 == 0;
 
@@ -35,7 +43,7 @@ DEVICE void store_one(u8* row, int column, float value) {
 DEVICE void store_sixteen(u8* row, int first_column, u32 low, u32 high) {
   const int lane = threadIdx.x % 4, odd = lane % 2, column = first_column + 8 * odd + 4 * (lane / 2);
   const u32 traded = __shfl_xor_sync(~0u, odd ? low : high, 1);
-  if (row && column < SHAPE_N) *(uint2*)(row + 2 * column) = odd ? uint2{traded, high} : uint2{low, traded};
+  if (row && column < SHAPE_N) __stwb((uint2*)(row + 2 * column), odd ? uint2{traded, high} : uint2{low, traded});
 }
 
 DEVICE u32 transposed(u32 pairs) {
@@ -47,7 +55,7 @@ DEVICE u32 transposed(u32 pairs) {
 template <class Problem, class Put>
 DEVICE void finish_rows(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], Put put) {
   const int token = first_p_row(wave) + threadIdx.x % 32 / 4;
-  const float factors[2] = {factor_of(problem, tile, token), factor_of(problem, tile, token + 8)};
+  const Factors factors[2] = {factors_of(problem, tile, token), factors_of(problem, tile, token + 8)};
   UNROLL for (int first = 0; first < TILE_COLUMNS; first += 16) {
     float values[2][4];
     UNROLL for (int e = 0; e < 8; e++) {
@@ -75,23 +83,32 @@ DEVICE void store_rows(const Problem& problem, const Tile& tile, int wave, const
   });
 }
 
-// Tokens along Q: the warp has 16 columns of every token, and transposes them 8 tokens at a time.
-template <class Problem>
-DEVICE void store_columns(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], const float (&up)[SUMS]) {
+// Tokens along Q: the warp has 16 columns of every token. `put(j, values[4])` takes 8 tokens at a time, laid out as sums.
+template <class Problem, class Put>
+DEVICE void finish_columns(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], const float (&up)[SUMS], Put put) {
   const int lane = threadIdx.x % 32, first = tile.column + first_p_row(wave);
   UNROLL for (int j = 0; j < SUMS / 4; j++) {
     if (j % 4 == 0 && 8 * j >= tile.tokens) break;  // Between branches, the loads of several steps overlap.
     float values[4];
     UNROLL for (int e = 0; e < 4; e++) {
-      const int token = 8 * j + lane % 4 * 2 + e % 2, column = first + lane / 4 + e / 2 * 8;
-      values[e] = finish(problem, tile, factor_of(problem, tile, token), column, sums[4 * j + e], up[4 * j + e]);
-      if constexpr (!WIDE_STORES) store_one(output_of(problem, tile, token), column, values[e]);
+      const Factors token = factors_of(problem, tile, 8 * j + lane % 4 * 2 + e % 2);
+      values[e] = finish(problem, tile, token, first + lane / 4 + e / 2 * 8, sums[4 * j + e], up[4 * j + e]);
     }
+    put(j, values);
+  }
+}
+
+template <class Problem>
+DEVICE void store_columns(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], const float (&up)[SUMS]) {
+  const int lane = threadIdx.x % 32, first = tile.column + first_p_row(wave);
+  finish_columns(problem, tile, wave, sums, up, [&](int j, const float (&values)[4]) {
     if constexpr (WIDE_STORES) {
       const u32 low = transposed(pack<OUTPUT>(values[0], values[1])), high = transposed(pack<OUTPUT>(values[2], values[3]));
       store_sixteen(output_of(problem, tile, 8 * j + lane / 4), first, low, high);
+    } else {
+      UNROLL for (int e = 0; e < 4; e++) store_one(output_of(problem, tile, 8 * j + lane % 4 * 2 + e % 2), first + lane / 4 + e / 2 * 8, values[e]);
     }
-  }
+  });
 }
 
 #if STAGED_COLUMNS
@@ -130,10 +147,11 @@ DEVICE void stage_rows(const Problem& problem, const Tile& tile, int wave, const
 }
 #endif
 
+#if !QUANTISES
 template <class Problem>
 DEVICE void store_tile(const Problem& problem, const Tile& tile, const float (&sums)[WAVES][SUMS]) {
   UNROLL for (int wave = 0; wave < (SWAP && GATED ? 1 : WAVES); wave++) {
-    if (!SWAP && first_p_row(wave) >= tile.tokens) break;
+    if (!SWAP && !has_rows(tile, wave)) break;
 #if SWAP
     store_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
 #elif STAGED_COLUMNS
@@ -143,3 +161,4 @@ DEVICE void store_tile(const Problem& problem, const Tile& tile, const float (&s
 #endif
   }
 }
+#endif

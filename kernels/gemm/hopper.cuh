@@ -5,8 +5,6 @@ constexpr int THREADS = 32 * MATH_WARPS + LOAD_THREADS;
 constexpr bool MOVES_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
 constexpr int LOAD_REGISTERS = GATHER ? 56 : 40, MATH_REGISTERS = GATHER ? 224 : 232;
 
-constexpr bool TAKES_TURNS = BLOCK_SCALED && !SWAP && WARPGROUPS == 2 && WAVES == 1 && Q_ROWS > 128;
-
 static_assert(INPUT == WEIGHTS, "not on this path");
 
 #if CLUSTER_BLOCKS > 1
@@ -14,74 +12,6 @@ static_assert(INPUT == WEIGHTS, "not on this path");
 #else
 #define GEMM_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 #endif
-
-DEVICE void hand_back(Shared& memory, int stage) {
-  const int lane = threadIdx.x % 32;
-  __syncwarp();
-  if (PAIR == ALONE && lane == 0) barrier_arrive(memory.empty[stage]);
-  if (PAIR != ALONE && lane < 2) barrier_arrive_in(lane, memory.empty[stage]);
-}
-
-// Multiplies the first ACTIVE waves of a tile; the others have no tokens.
-template <int ACTIVE, int WIDTH = Q_ROWS>
-DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
-  constexpr int STEPS = 4 / SCALES_PER_STAGE, USED = WIDTH / 2;
-  // Warpgroups that start their products together would also scale together, and leave the tensor cores idle.
-  const bool turns = TAKES_TURNS && __shfl_sync(~0u, tile.tokens, 0) > 64;
-  int previous = -1;
-  float partial[SUMS] = {};  // Left undefined, it can make ptxas serialise the products for want of registers.
-  _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
-    const u32 input = shared_address(memory.input[at.stage]), weights = shared_address(memory.weights[at.stage]);
-    const u64 p = matrix_descriptor((SWAP ? weights : input) + warpgroup * 64 * 128);
-    const u64 q = matrix_descriptor(SWAP ? input : weights);
-    // A descriptor counts 16 bytes.
-    const auto slab = [&](int wave) { return p + wave * WARPGROUPS * 64 * 8; };
-    barrier_wait(memory.full[at.stage], at.parity);
-    if constexpr (GATHER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-
-    if constexpr (ACTIVE == 0) {
-      hand_back(memory, at.stage);
-    } else if constexpr (BLOCK_SCALED) {
-      // While one warpgroup scales its sums, the other has the tensor cores.
-      UNROLL for (int wave = 0; wave < ACTIVE; wave++)
-        UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
-          const bool last = wave == ACTIVE - 1 && part == SCALES_PER_STAGE - 1;
-          const Scaling scaling(memory.scales[at.stage][part], tile, wave);
-          if (turns) await_turn(warpgroup);
-          wgmma_begin();
-          UNROLL for (int i = 0; i < STEPS; i++) wgmma<WIDTH>(partial, slab(wave) + 2 * (part * STEPS + i), q + 2 * (part * STEPS + i), i);
-          wgmma_commit();
-          if (turns) give_turn(1 - warpgroup);
-          wgmma_wait<0>();
-          pin<USED>(partial);
-          if (last && !SWAP) hand_back(memory, at.stage);
-          scaling.add<USED>(sums[wave], partial);
-          if (last && SWAP) hand_back(memory, at.stage);
-        }
-    } else {
-      wgmma_begin();
-      UNROLL for (int i = 0; i < 4; i++)
-        UNROLL for (int wave = 0; wave < ACTIVE; wave++) wgmma<WIDTH>(sums[wave], slab(wave) + 2 * i, q + 2 * i, 1);
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (previous >= 0) hand_back(memory, previous);
-      previous = at.stage;
-    }
-  }
-  if constexpr (ACTIVE > 0 && !BLOCK_SCALED) {
-    wgmma_wait<0>();
-    UNROLL for (int wave = 0; wave < ACTIVE; wave++) pin<USED>(sums[wave]);
-    hand_back(memory, previous);
-  }
-}
-
-// Multiplies all waves, at the least width from WIDTH up that holds the tokens.
-template <int WIDTH>
-DEVICE void multiply_narrowest(int tokens, const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
-  if constexpr (WIDTH < Q_ROWS)
-    if (tokens > WIDTH) return multiply_narrowest<WIDTH + WIDTH_STEP>(tokens, tile, memory, warpgroup, at, sums);
-  multiply<WAVES, WIDTH>(tile, memory, warpgroup, at, sums);
-}
 
 // After a split along K, each warp's sums go to one block of the cluster, which adds them in a fixed order. Gives whether
 // that block is this one.
@@ -112,9 +42,8 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
     const Tile tile = tile_at(problem, walk.index);
     float sums[WAVES][SUMS] = {};
     problem.expect_columns(tile.segment, tile.column + threadIdx.x);
-    // The shuffle tells the compiler that the warp branches as one, without which it would serialise the products.
-    const int tokens = __shfl_sync(~0u, tile.tokens, 0), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
-    if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply_narrowest<WIDTH_STEP>(tokens, tile, memory, warpgroup, at, sums);
+    const int tokens = uniform(tile.tokens), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
+    if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply_narrowest<NARROWS ? WIDTH_STEP : Q_ROWS>(tokens, tile, memory, warpgroup, at, sums);
     else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
     else multiply<0>(tile, memory, warpgroup, at, sums);
     if (SPLIT_K == 1 || gather_sums(memory, sums)) store_tile(problem, tile, sums);
@@ -127,7 +56,7 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
 template <class Problem>
 DEVICE void gemm(const Problem& problem) {
   Shared& memory = block_memory();
-  const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  const int warpgroup = uniform(threadIdx.x / 128);
   if (threadIdx.x < STAGES) {
     barrier_init(memory.full[threadIdx.x], COPIES ? 1 + LOAD_THREADS : 1);
     barrier_init(memory.empty[threadIdx.x], PAIR == ALONE ? MATH_WARPS : 2 * MATH_WARPS);
@@ -138,7 +67,7 @@ DEVICE void gemm(const Problem& problem) {
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   } else if (threadIdx.x == 32 * MATH_WARPS) {
-    prefetch_map(problem.weight_map);
+    if (!PACKED) prefetch_map(problem.weight_map);
     if (!GATHER || problem.mapped_rows() > 0) prefetch_map(problem.input_map);
   }
   if constexpr (Problem::CLAIMS) clear_claims();

@@ -40,8 +40,11 @@ DEVICE void start_tma(const Problem& problem, const Tile& tile, int run, Shared&
   const TensorMap* map = problem.map_of(tile.segment);
   const bool once = Problem::STREAMED_ROWS > 0 && tile.segment.rows <= Problem::STREAMED_ROWS;
   const bool loads_input = !GATHER || run >= 0;
-  barrier_expect(full, 128 * (BLOCK_N + (loads_input ? BLOCK_M : 0)));
-  if (PAIR == SHARE_WEIGHTS && !tile.apart) {
+  barrier_expect(full, STAGE_WEIGHT_BYTES + (loads_input ? 128 * BLOCK_M : 0));
+  if constexpr (PACKED) {
+    UNROLL for (int slab = 0; slab < BLOCK_N / 64; slab++)
+      bulk_load(memory.weights[stage] + slab * SLAB_BYTES, strip_of(problem, tile, slab) + slab_start(k_tile), SLAB_BYTES, full, once);
+  } else if (PAIR == SHARE_WEIGHTS && !tile.apart) {
     tma_load<true>(memory.weights[stage] + rank * BLOCK_N / 2 * 128, map, k, row_of_box(tile, rank), matrix, full, once);
   } else {
     UNROLL for (int box = 0; box < BOXES; box++)

@@ -7,15 +7,23 @@ DEVICE void barrier_init(u64& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals));
 }
 
-DEVICE void barrier_wait(u64& barrier, u32 parity) {
+// Whether a wait would end at once.
+DEVICE bool barrier_passed(u64& barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{\n .reg .pred done;\n mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n selp.u32 %0, 1, 0, done;\n}"
+               : "=r"(passed) : "r"(shared_address(&barrier)), "r"(parity) : "memory");
+  return passed;
+}
+
+DEVICE void barrier_wait(u64& barrier, u32 parity, bool passed = false) {
   asm volatile(
-      "{\n .reg .pred done;\n .reg .u64 start, waited;\n"
+      "{\n .reg .pred done;\n .reg .u64 start, waited;\n setp.ne.u32 done, %2, 0;\n @done bra DONE;\n"
       " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @done bra DONE;\n"
       " mov.u64 start, %%globaltimer;\n"
       "AGAIN:\n mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @done bra DONE;\n"
       " mov.u64 waited, %%globaltimer;\n sub.s64 waited, waited, start;\n"
       " setp.lt.s64 done, waited, " LONGEST_WAIT_NS ";\n @done bra AGAIN;\n trap;\n"
-      "DONE:\n}" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
+      "DONE:\n}" ::"r"(shared_address(&barrier)), "r"(parity), "r"((u32)passed) : "memory");
 }
 
 // Where something in this block's shared memory lies in that of another block of the cluster.
@@ -66,6 +74,15 @@ DEVICE void tma_load(u8* to, const TensorMap* map, int k, int row, int matrix, u
   else TMA_LOAD("", "", "");
 }
 
+// The same for contiguous bytes.
+DEVICE void bulk_load(u8* to, const u8* from, int bytes, u64& barrier, bool once) {
+#define BULK_LOAD(SETUP, KIND, EXTRA)                                                                                           \
+  asm volatile("{\n" SETUP "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" KIND " [%0], [%1], %2, [%3]" EXTRA \
+               ";\n}" ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory")
+  if (once) BULK_LOAD(EVICT_FIRST, ".L2::cache_hint", ", policy");
+  else BULK_LOAD("", "", "");
+}
+
 // Brings a box into L2. If a running kernel then writes there, later copies still see what it wrote.
 DEVICE void tma_prefetch(const TensorMap* map, int k, int row, int matrix) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(k), "r"(row), "r"(matrix));
@@ -73,15 +90,29 @@ DEVICE void tma_prefetch(const TensorMap* map, int k, int row, int matrix) {
 
 DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
-// Rows of 128 swizzled bytes, in groups of 8 that lie 1024 bytes apart.
-DEVICE u64 matrix_descriptor(u32 address) { return (address & 0x3ffff) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; }
+// Rows of 128 swizzled bytes, in groups of 8 that lie 1024 bytes apart. Only the low half changes, and it counts 16 bytes.
+DEVICE u32 descriptor_of(const u8* rows) { return (shared_address(rows) & 0x3ffff) >> 4 | 1 << 16; }
+DEVICE u64 whole_descriptor(u32 low) {
+  u64 whole;
+  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(whole) : "r"(low));
+  return whole;
+}
 
-// sums = or += 64 P rows times WIDTH Q rows, over 32 bytes of K. The host spells out each width's instruction and operands.
-template <int WIDTH>
-DEVICE void wgmma(float (&sums)[SUMS], u64 p, u64 q, u32 add) {
+// sums = or += 64 P rows times WIDTH Q rows, over 32 bytes of K. P is a descriptor or, PACKED, a fragment in registers.
+// The host spells out each width's instruction and operands.
+template <int WIDTH, int SIZE, class P>
+DEVICE void wgmma(float (&sums)[SIZE], const P& p, u32 q_low, u32 add) {
+  u64 q = whole_descriptor(q_low);
+#if UNPACKS
+  u32 own[4] = {p[0], p[1], p[2], p[3]};
+#define P_OPERANDS "+r"(own[0]), "+r"(own[1]), "+r"(own[2]), "+r"(own[3])
+#else
+  u64 own = whole_descriptor(p);
+#define P_OPERANDS "+l"(own)
+#endif
 #define WGMMA(ITS_WIDTH, TEXT, ...) \
   if constexpr (WIDTH == ITS_WIDTH) \
-    asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %2, 0;\n " TEXT ";\n}" : "+l"(p), "+l"(q), "+r"(add), __VA_ARGS__);
+    asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %1, 0;\n " TEXT ";\n}" : "+l"(q), "+r"(add), P_OPERANDS, __VA_ARGS__);
   FOR_EACH_WGMMA(WGMMA)
 }
 
@@ -98,7 +129,12 @@ DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving uses of these registers across a product in flight.
-template <int COUNT = SUMS>
-DEVICE void pin(float (&sums)[SUMS]) {
+template <int COUNT, int SIZE>
+DEVICE void pin(float (&sums)[SIZE]) {
   UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+// Keeps it from computing a fragment after the fence that the product needs.
+DEVICE void pin(u32 (&fragment)[4]) {
+  UNROLL for (u32& pair : fragment) asm volatile("" : "+r"(pair)::"memory");
 }

@@ -10,21 +10,22 @@
 //
 // With GATED, the weights are N gate rows and then N up rows, a tile takes half its rows from each, and the output is
 // silu(gate) * up. With SCALE_K, the sums of each SCALE_K columns are multiplied by one scale for the token and one for
-// each SCALE_N weight rows before they are added.
+// each SCALE_N weight rows before they are added. PACKED weights have 4 bits, and are always P.
 //
-// The host defines the shape (SHAPE_N, SHAPE_K, INPUT, WEIGHTS, OUTPUT, GATED, GATHER, SCALE_N, SCALE_K) and the tile;
-// see `NativeGemm` in the space crate, which also adds up the shared memory below.
+// The host defines the shape (SHAPE_N, SHAPE_K, INPUT, WEIGHTS, OUTPUT, GATED, GATHER, SCALE_N, SCALE_K, QUANTISES)
+// and the tile; see `NativeGemm` in the space crate, which also adds up the shared memory below.
 
 enum Pair { ALONE, SHARE_WEIGHTS, SHARE_INPUT };
 
 constexpr int P_ROWS = SWAP ? BLOCK_N : BLOCK_M, Q_ROWS = SWAP ? BLOCK_M : BLOCK_N;
 constexpr int WAVES = P_ROWS / 64 / WARPGROUPS, SUMS = Q_ROWS / 2;
 // A wide swapped tile multiplies only as many steps of WIDTH_STEP of its Q rows as it has tokens for.
-constexpr bool NARROWS = WIDTH_STEP < Q_ROWS;
+constexpr bool NARROWS = SWAP && WIDTH_STEP < Q_ROWS;
 constexpr int MATH_WARPS = 4 * WARPGROUPS;
 constexpr int HALVES = GATED ? 2 : 1, TILE_COLUMNS = BLOCK_N / HALVES;
 constexpr int BLOCK_K = 128 / bytes_of(INPUT), K_TILES = cdiv(SHAPE_K, BLOCK_K);
 constexpr int WEIGHT_PITCH = BLOCK_K * bytes_of(WEIGHTS);
+constexpr int STAGE_WEIGHT_BYTES = PACKED ? BLOCK_N / 64 * SLAB_BYTES : BLOCK_N * WEIGHT_PITCH;
 
 // The blocks of a cluster either split K, or are a pair of neighbours that load one operand together.
 constexpr int CLUSTER = PAIR == ALONE ? SPLIT_K : 2;
@@ -39,6 +40,7 @@ constexpr int TILE_SCALES = cdiv(TILE_COLUMNS, SCALE_WIDTH) + TILES_STRADDLE;
 
 static_assert(WAVES * WARPGROUPS * 64 == P_ROWS && Q_ROWS % 8 == 0 && TILE_COLUMNS % 16 == 0, "no such tile");
 static_assert(!(GATED && SWAP) || WAVES == 2, "a lane must hold gate and up of the same column");
+static_assert(!PACKED || SWAP && PAIR != SHARE_WEIGHTS && !BLOCK_SCALED && BLOCK_K == 64, "a slab is unpacked by one warpgroup");
 static_assert(SHAPE_K * bytes_of(WEIGHTS) % 16 == 0, "rows are copied 16 bytes at a time");
 
 struct alignas(16) Scales {
@@ -57,9 +59,9 @@ constexpr int CLAIM_SLOTS = cdiv(STAGES, K_TILES) + 3;
 // In both operands, the 16-byte chunks of a row are permuted as `swizzled` says, as TMA's 128-byte swizzle does.
 struct Shared {
   u8 input[STAGES][BLOCK_M * 128];
-  u8 weights[STAGES][BLOCK_N * WEIGHT_PITCH];
-  // Finished rows on their way out, or the partial sums that the cluster's other blocks send.
-  float4 outbox[STAGED_COLUMNS ? P_ROWS * STAGING_PITCH / 16 : 1 + (SPLIT_K - 1) * OWNED_WARPS * WAVES * SUMS * 8];
+  u8 weights[STAGES][STAGE_WEIGHT_BYTES];
+  // Finished rows on their way out, each warp's peak for each token, or the partial sums that the cluster's other blocks send.
+  float4 outbox[STAGED_COLUMNS ? P_ROWS * STAGING_PITCH / 16 : QUANTISES && SWAP ? 2 * BLOCK_M : 1 + (SPLIT_K - 1) * OWNED_WARPS * WAVES * SUMS * 8];
   Scales scales[BLOCK_SCALED ? STAGES : 1][SCALES_PER_STAGE];
   u64 full[STAGES], empty[STAGES], summed;
   u64 claims[CLAIM_SLOTS];  // A turn in the high half, and its tile in the low.
@@ -79,6 +81,10 @@ DEVICE int swizzled(int row, int chunk) {
 
 // The first P row of this warp in a wave. The math warps come first in a block.
 DEVICE int first_p_row(int wave) { return 64 * WARPGROUPS * wave + threadIdx.x / 32 * 16; }
+
+// The shuffle tells ptxas that a warp branches as one on this. A branch that it thinks may diverge takes the whole main
+// loop off the uniform registers, or serialises its products.
+DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
 struct alignas(64) TensorMap {
   u64 opaque[16];

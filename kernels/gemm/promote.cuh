@@ -1,7 +1,9 @@
 // Block scaling: sums += partial * token scale * weight scale, for one wave and one scale block of K.
 
-// With tokens along P, a lane needs few scales. They are read before the product, so that the stage can be handed back
-// as soon as the product ends.
+constexpr __device__ int common_factor(int a, int b) { return b ? common_factor(b, a % b) : a; }
+
+// With tokens along P, a lane needs few scales. They are read while the product runs, so that the stage can be handed
+// back as soon as that ends.
 struct RowScaling {
   float factors[2][HALVES][TILE_SCALES];
   int offset;  // Of the tile within its first scale block.
@@ -14,13 +16,15 @@ struct RowScaling {
     }
   }
 
-  template <int COUNT = SUMS>
-  DEVICE void add(float (&sums)[SUMS], const float (&partial)[SUMS]) const {
-    UNROLL for (int i = 0; i < COUNT; i++) {
-      const int column = i / 8 * 16 % TILE_COLUMNS, block = column / SCALE_WIDTH;
+  // `partial` holds the sums from `first` on.
+  template <int COUNT, int SIZE>
+  DEVICE void add(float (&sums)[SUMS], const float (&partial)[SIZE], int first = 0) const {
+    constexpr int ALIKE = common_factor(TILE_COLUMNS, SCALE_WIDTH);  // No scale block ends within so many columns.
+    UNROLL for (int i = first; i < first + COUNT; i++) {
+      const int column = i / 8 * 16 % TILE_COLUMNS / ALIKE * ALIKE, block = column / SCALE_WIDTH;
       const auto& own = factors[i / 2 % 2][i / 8 * 16 / TILE_COLUMNS];
-      const bool next = TILES_STRADDLE && offset + column % SCALE_WIDTH >= SCALE_WIDTH;
-      sums[i] += partial[i] * (next ? own[block + TILES_STRADDLE] : own[block]);
+      const bool next = TILES_STRADDLE && column % SCALE_WIDTH && offset + column % SCALE_WIDTH >= SCALE_WIDTH;
+      sums[i] += partial[i - first] * (next ? own[block + TILES_STRADDLE] : own[block]);
     }
   }
 };
@@ -36,8 +40,8 @@ struct ColumnScaling {
     weight = scales.weight[row / TILE_COLUMNS][(tile.column % SCALE_WIDTH + row % TILE_COLUMNS) / SCALE_WIDTH];
   }
 
-  template <int COUNT = SUMS>
-  DEVICE void add(float (&sums)[SUMS], const float (&partial)[SUMS]) const {
+  template <int COUNT>
+  DEVICE void add(float (&sums)[SUMS], const float (&partial)[SUMS], int = 0) const {
     UNROLL for (int j = 0; j < COUNT / 4; j++) {
       const float2 token = tokens[4 * j];
       UNROLL for (int e = 0; e < 4; e++) sums[4 * j + e] += partial[4 * j + e] * (weight * (e % 2 ? token.y : token.x));

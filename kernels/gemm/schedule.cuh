@@ -10,6 +10,9 @@ struct Segment {
   int first_tile;  // The number of its first row tile.
 };
 
+// value * sigmoid(gate)
+DEVICE float swish(float value, float gate) { return __fdividef(value, 1.f + __expf(-gate)); }
+
 // A plain product. A family derives from this and hides whatever differs.
 struct Product {
   const TensorMap *input_map, *weight_map;
@@ -19,6 +22,9 @@ struct Product {
   void* output;
   int rows;
   int group_m;  // Row tiles that run side by side, so that they share weights in L2.
+  // With QUANTISES: the output's scales, column-major with so many rows.
+  float* output_scales = nullptr;
+  int output_rows = 0;
 
   // The whole block calls this once, after earlier kernels have ended and before it asks for a tile.
   DEVICE void survey() const {}
@@ -51,10 +57,12 @@ struct Product {
   DEVICE const u8* stack_of(const Segment&) const { return weights; }
   DEVICE int matrix_of(const Segment& segment) const { return segment.group; }
 
-  // output = sum * token_factor * weight_factor + bias, before any gating.
+  // output = activate(sum * token_factor * weight_factor + bias * bias_factor). `up` is used only with GATED.
   DEVICE float token_factor(const Segment&, int token) const { return 1.f; }
   DEVICE float weight_factor(const Segment&, int weight_row) const { return 1.f; }
   DEVICE float bias(const Segment&, int weight_row) const { return -0.f; }
+  DEVICE float bias_factor(const Segment&, int token) const { return 1.f; }
+  static DEVICE float activate(float value, float up) { return GATED ? swish(value, value) * up : value; }
 
   // Called as a tile starts, for the column that is this thread's number into it, to prefetch what the epilogue reads.
   DEVICE void expect_columns(const Segment&, int column) const {}

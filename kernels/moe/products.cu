@@ -1,16 +1,25 @@
 // The two products of an expert layer. A slot is token * TOP_K + choice, and `slots` lists those of this rank by expert.
 // For row r of that list, with expert e:
 //
-//   up (GATED):  activated[r, n]     = silu(x[slots[r] / TOP_K] . w1[e, n]) * (x[slots[r] / TOP_K] . w1[e, SHAPE_N + n])
-//   down:        partial[slots[r], n] = router[r] * (activated[r] . w2[e, n])
+//   up (GATHER):  activated[r, n]      = activate(x[slots[r] / TOP_K] . w1[e, n] + b1[e, n], the same for row SHAPE_N + n)
+//   down:         partial[slots[r], n] = router[r] * (activated[r] . w2[e, n] + b2[e, n])
 //
 // The list has no padding, so it suits any tile. `tiles[0].x` is the number of row tiles, `tiles[0].y` the counter of
 // claims, and `tiles[1 + t]` the Segment of row tile t; route.cu writes them. FP8 that is not block-scaled has a scale for
-// each input row, and one for each expert or, with PER_CHANNEL, for each weight row. The host defines TOP_K and PER_CHANNEL.
+// each input row, and one for each expert or, with PER_CHANNEL, for each weight row. The host defines TOP_K,
+// PER_CHANNEL, HAS_BIAS and ACTIVATION, which is a call of one of the functions below on `gate` and `up`.
 //
 // What the kernel just ahead may have written is read with plain loads: a read-only load can be moved above the wait.
 
 constexpr bool ROW_SCALED = INPUT == FP8 && !BLOCK_SCALED;
+
+DEVICE float silu(float gate, float up) { return swish(gate, gate) * up; }
+DEVICE float gelu(float gate, float up) { return 0.5f * gate * (1.f + erff(0.70710678f * gate)) * up; }
+DEVICE float gelu_tanh(float gate, float up) { return swish(gate, gate * (1.59576912f + 0.07135482f * gate * gate)) * up; }
+DEVICE float relu_squared(float gate) { return gate < 0.f ? 0.f : gate * gate; }
+DEVICE float clamped_swiglu(float gate, float up, float limit, float alpha, float beta) {
+  return swish(fminf(gate, limit), alpha * fminf(gate, limit)) * (fminf(fmaxf(up, -limit), limit) + beta);
+}
 
 // Brings a sector into L1 without waiting for it.
 DEVICE void touch(const void* word) {
@@ -21,9 +30,10 @@ struct Experts : Product {
   const int4* tiles;
   const u32* slots;
   const float* router;
+  const u16* biases;
 
   // Several experts gather each token. Narrow ones have so few tiles that two pairs read their weights at much the same time.
-  static constexpr int STREAMED_ROWS = !GATED ? 0 : PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
+  static constexpr int STREAMED_ROWS = !GATHER ? 0 : PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
   static constexpr bool FORESEEN = false, CLAIMS = SPLIT_K == 1;
   DEVICE u32* claim_counter() const { return (u32*)&tiles->y; }
   DEVICE int row_tiles() const { return tiles->x; }
@@ -31,28 +41,46 @@ struct Experts : Product {
     const int4 entry = tiles[1 + row_tile];
     return {entry.x, entry.y, entry.z, entry.w};
   }
-  DEVICE int input_row(const Segment& at, int token) const { return GATED ? slots[at.first_row + token] / TOP_K : at.first_row + token; }
-  DEVICE int output_row(const Segment& at, int token) const { return GATED ? at.first_row + token : slots[at.first_row + token]; }
+  DEVICE int input_row(const Segment& at, int token) const { return GATHER ? slots[at.first_row + token] / TOP_K : at.first_row + token; }
+  DEVICE int output_row(const Segment& at, int token) const { return GATHER ? at.first_row + token : slots[at.first_row + token]; }
 
   // A short product cannot hide these loads in its epilogue. A lane touches a sector of each list.
   DEVICE void foresee(const Segment& at, int first_token, int tokens) const {
     const int token = threadIdx.x % 32 * 8, row = at.first_row + first_token + min(token, tokens - 1);
-    if (GATED || tokens <= 0 || token >= tokens + 8) return;
+    if (GATHER || tokens <= 0 || token >= tokens + 8) return;
     touch(slots + row), touch(router + row);
     if constexpr (ROW_SCALED) touch(input_scales + row);
   }
 
+  DEVICE float routed(const Segment& at, int token) const { return GATHER ? 1.f : router[at.first_row + token]; }
+  DEVICE float bias_factor(const Segment& at, int token) const { return HAS_BIAS ? routed(at, token) : 1.f; }
   DEVICE float token_factor(const Segment& at, int token) const {
-    return (GATED ? 1.f : router[at.first_row + token]) * (ROW_SCALED ? input_scales[input_row(at, token)] : 1.f);
+    return routed(at, token) * (ROW_SCALED ? input_scales[input_row(at, token)] : 1.f);
   }
-  DEVICE float weight_factor(const Segment& at, int row) const {
-    return ROW_SCALED ? __ldg(weight_scales + (PER_CHANNEL ? (u64)at.group * HALVES * SHAPE_N + row : at.group)) : 1.f;
+
+  DEVICE const float* factor_at(const Segment& at, int row) const {
+    if constexpr (FP4) return (const float*)strip_of(*this, at, row / SHAPE_N, row % SHAPE_N) + row % SHAPE_N % 64;
+    return weight_scales + (PER_CHANNEL ? (u64)at.group * HALVES * SHAPE_N + row : at.group);
+  }
+  DEVICE const u16* bias_at(const Segment& at, int row) const { return biases + (u64)at.group * HALVES * SHAPE_N + row; }
+  DEVICE float weight_factor(const Segment& at, int row) const { return ROW_SCALED || FP4 ? __ldg(factor_at(at, row)) : 1.f; }
+  DEVICE float bias(const Segment& at, int row) const { return HAS_BIAS ? widen<OUTPUT>(__ldg(bias_at(at, row))) : -0.f; }
+  static DEVICE float activate(float gate, float up) { return GATHER ? ACTIVATION : gate; }
+
+  DEVICE void expect_columns(const Segment& at, int column) const {
+    if (column >= SHAPE_N || threadIdx.x >= TILE_COLUMNS) return;
+    UNROLL for (int half = 0; half < HALVES; half++) {
+      if constexpr (FP4) asm volatile("prefetch.global.L1 [%0];" ::"l"(factor_at(at, half * SHAPE_N + column)));
+      if constexpr (HAS_BIAS) asm volatile("prefetch.global.L1 [%0];" ::"l"(bias_at(at, half * SHAPE_N + column)));
+    }
   }
 };
 
 GEMM_KERNEL experts(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map, const u8* input,
                     const u8* weights, const float* input_scales, const float* weight_scales, int scale_row_stride,
-                    int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const float* router) {
-  gemm(Experts{{&input_map, &weight_map, input, weights, input_scales, weight_scales, scale_row_stride, scale_k_stride, output, 0, group_m},
-               tiles, slots, router});
+                    int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const float* router,
+                    const u16* biases, float* output_scales, int output_rows) {
+  gemm(Experts{{&input_map, &weight_map, input, weights, input_scales, weight_scales, scale_row_stride, scale_k_stride, output, 0, group_m,
+                output_scales, output_rows},
+               tiles, slots, router, biases});
 }

@@ -20,11 +20,6 @@ struct Choice {
   float weight;
 };
 
-DEVICE float warp_sum(float value) {
-  UNROLL for (int lane = 16; lane; lane /= 2) value += __shfl_xor_sync(~0u, value, lane);
-  return value;
-}
-
 // Floats as integers of the same order, above 0, which is left to mean "taken".
 DEVICE u32 to_key(float value) {
   const u32 bits = __float_as_uint(value + 0.f);

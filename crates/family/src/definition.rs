@@ -138,6 +138,11 @@ pub trait Definition: Sync {
         self.rival_layer(task)
     }
 
+    /// The same with the kernels around it, if the plugin can fuse those with a native task's.
+    fn fused_layer(&self, _task: &Task, _server: &Server) -> Option<rival::Layer> {
+        None
+    }
+
     /// Whether its Triton kernel takes every layer that the flag which selects it would act on.
     fn flag_suits(&self, _model: &Model, _parallel: Parallel) -> bool {
         false

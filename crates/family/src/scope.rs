@@ -131,7 +131,7 @@ impl Draft {
     }
 }
 
-/// What the experts compute that the native kernels do not, on a GPU or a CPU.
+/// What the experts compute that the CPU layer does not.
 pub fn beyond_native(moe: &MoeLayer) -> Option<String> {
     let activation = (moe.activation != "silu").then(|| format!("use {}", moe.activation));
     let extras = [(!moe.gated).then(|| "have no gate".into()), activation, moe.bias.then(|| "add a bias".into())];

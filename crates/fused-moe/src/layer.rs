@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use tiletune_launch::{Dtype, Work};
+use tiletune_launch::{Activation, Dtype, Work};
+use tiletune_space::Packing;
 use tiletune_tunecfg as tunecfg;
 
 /// One rank's part of an expert layer.
@@ -23,6 +24,10 @@ pub struct Layer {
     pub width: u32,
     /// Whether the first product has gate and up halves.
     pub gated: bool,
+    /// What follows the first product. Only the native kernel reads it, and has a gate for all but squared ReLU.
+    pub activation: Activation,
+    /// Whether both products add a bias. Only the native kernel reads it.
+    pub bias: bool,
     /// Whether a token's router weights sum to 1.
     pub renormalise: bool,
     /// The 16-bit type of the model.
@@ -52,6 +57,10 @@ pub enum Weights {
         /// Whether each scale has a zero point.
         zero_points: bool,
     },
+    /// E2M1 weights with a power of two for each 32 columns, and 16-bit activations. Only the native kernel has it.
+    Mxfp4,
+    /// The same with an e4m3 scale for each 16 columns, and an fp32 factor for each matrix.
+    Nvfp4,
 }
 
 /// What one scale covers.
@@ -67,7 +76,7 @@ pub enum Scaling {
 }
 
 impl Layer {
-    /// A gated bfloat16 layer with all its experts on this rank.
+    /// A bfloat16 layer with SiLU, no bias, and all its experts on this rank.
     pub fn new(experts: u32, top_k: u32, hidden: u32, width: u32) -> Self {
         let (dtype, weights) = (Dtype::Bf16, Weights::Plain);
         let global_experts = experts;
@@ -79,6 +88,8 @@ impl Layer {
             hidden,
             width,
             gated: true,
+            activation: Activation::Silu,
+            bias: false,
             renormalise: true,
             dtype,
             weights,
@@ -124,6 +135,19 @@ impl Weights {
         }
     }
 
+    pub(crate) fn packing(self) -> Option<Packing> {
+        match self {
+            Self::Grouped { bits: 4, group, zero_points } => Some(Packing::Int4 { group, zero_points }),
+            Self::Mxfp4 => Some(Packing::Mxfp4),
+            Self::Nvfp4 => Some(Packing::Nvfp4),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_fp8(self) -> bool {
+        matches!(self, Self::Fp8(_))
+    }
+
     /// Of an activation and of a weight.
     pub(crate) fn bits(self) -> [u32; 2] {
         match self {
@@ -131,6 +155,7 @@ impl Weights {
             Self::Fp8(_) | Self::Int8(_) => [8, 8],
             Self::Int8Only => [16, 8],
             Self::Grouped { bits, .. } => [16, bits],
+            Self::Mxfp4 | Self::Nvfp4 => [16, 4],
         }
     }
 
@@ -144,7 +169,7 @@ impl Weights {
             Self::Plain => tunecfg::Dtype::W16a16,
             Self::Fp8(_) => tunecfg::Dtype::Fp8W8a8,
             Self::Int8(_) => tunecfg::Dtype::Int8W8a8,
-            Self::Grouped { bits: 4, .. } => tunecfg::Dtype::Int4W4a16,
+            Self::Grouped { bits: 4, .. } | Self::Mxfp4 | Self::Nvfp4 => tunecfg::Dtype::Int4W4a16,
             Self::Int8Only | Self::Grouped { .. } => tunecfg::Dtype::Int8W8a16,
         }
     }
@@ -153,7 +178,11 @@ impl Weights {
 /// The dtype tag with what the tag leaves out, such as `fp8_w8a8 per channel`.
 impl fmt::Display for Weights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.tag())?;
+        match self {
+            Self::Mxfp4 => f.write_str("mxfp4"),
+            Self::Nvfp4 => f.write_str("nvfp4"),
+            _ => write!(f, "{}", self.tag()),
+        }?;
         match (self, self.scaling()) {
             (_, Some(Scaling::Tensor)) => write!(f, " per tensor"),
             (Self::Int8Only, _) | (_, Some(Scaling::Channel)) => write!(f, " per channel"),

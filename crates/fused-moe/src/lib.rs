@@ -30,11 +30,12 @@ pub use config::{Config, Tma};
 #[doc(hidden)]
 pub use family::MoeFamily;
 pub use layer::{Layer, Scaling, Weights};
-pub use native::Native;
 #[cfg(feature = "cuda")]
-pub use native::{Experts, Operands, Prepared, Routing};
+pub use native::{Experts, Operands, Prepared, Repacker, Routing};
+pub use native::{Native, Order, Stored};
 use routing::Routings;
 use rules::Product;
+pub use tiletune_launch::Activation;
 
 /// One of a layer's config files on one engine.
 #[derive(Clone, Debug)]

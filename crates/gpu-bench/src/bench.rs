@@ -318,6 +318,7 @@ impl Built {
             reference: check.name.clone(),
             output: check.output.spec.name.clone(),
             places: check.places.as_ref().map(|places| places.spec.name.clone()),
+            scales: check.output_scales.as_ref().map(|scales| scales.spec.name.clone()),
         });
         let outputs = self.plan.tensors().filter(|tensor| tensor.spec.contents == Contents::Output);
         let written = outputs.chain(self.plan.checks.iter().map(|check| &check.output));

@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use tiletune_launch::Formula;
 use tiletune_launch::Language;
 use tiletune_launch::cache::{self, Answer, Binary};
 use tiletune_launch::nvrtc::Nvrtc;
@@ -17,7 +18,7 @@ use crate::harness::harness;
 use crate::program::Order;
 use crate::protocol::Launch;
 use crate::triton::{Job, Lifted, Process};
-use crate::{Arg, Call, Check, Error, Plan, Program, Python, Source, Target};
+use crate::{Arg, Call, Error, Plan, Program, Python, Source, Target};
 
 /// No compile is waited for longer than this.
 const LONGEST_COMPILE: Duration = Duration::from_secs(180);
@@ -142,8 +143,10 @@ impl Compiler {
         };
         let launches = plans.iter().map(submit).collect::<Result<Vec<_>, _>>()?;
         self.harness(program.target())?;
-        for check in plans.iter().flat_map(|plan| &plan.checks) {
-            self.formula(check, &program.target().gpu)?;
+        for plan in plans {
+            for formula in plan.checks.iter().flat_map(|check| &check.formula).chain(&plan.preparations) {
+                self.formula(formula, &program.target().gpu)?;
+            }
         }
         let reason = |failure: Blamed| failure.outcome.reason().unwrap_or_default().to_owned();
         launches.iter().map(|launches| Ok(self.wait_all(launches)?.err().map(reason))).collect()
@@ -153,14 +156,13 @@ impl Compiler {
         harness(&self.shared.cache_dir, target.arch(), self.shared.nvrtc())
     }
 
-    /// The launch of a check's own reference, compiled, if it has one.
-    pub(crate) fn formula(&self, check: &Check, gpu: &GpuLimits) -> Result<Option<Launch>, Error> {
-        let Some(formula) = &check.formula else { return Ok(None) };
+    /// The launch of a check's own reference or of a preparation, compiled.
+    pub(crate) fn formula(&self, formula: &Formula, gpu: &GpuLimits) -> Result<Launch, Error> {
         let mut call = Call::native(formula.build.clone(), formula.grid, []);
         call.args.extend(formula.values.iter().map(|value| ("", Arg::Native(value.clone()))));
         let launch = self.submit(&self.program(None, formula.source, gpu)?, &call, true, true)?;
         match self.wait_all(std::slice::from_ref(&launch))? {
-            Ok(_) => Ok(Some(launch)),
+            Ok(_) => Ok(launch),
             Err(Blamed { outcome, .. }) => Err(Error::Kernel(format!(
                 "the reference {} does not compile: {}",
                 call.function,

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::time::Duration;
 
+use tiletune_launch::Activation;
 use tiletune_launch::tensor::{Contents, Spec};
 use tiletune_space::GpuLimits;
 use tiletune_tune::Outcome;
@@ -109,6 +110,7 @@ impl Gpu {
         if self.held.is_none() {
             self.clear(harness)?;
         }
+        let mut made = HashSet::new();
         for tensor in plan.tensors() {
             let (spec, held) = (&tensor.spec, &mut self.held.get_or_insert_default().tensors);
             if !held.get(&spec.name).is_some_and(|held| held.covers(spec)) {
@@ -119,11 +121,19 @@ impl Gpu {
                 held.insert(spec.name.clone(), spec.clone());
                 let lists = tensor.values.as_ref().map(|lists| lists()).unwrap_or_default();
                 self.set_up(&Ask::Tensor { spec: spec.clone(), lists })?;
+                made.insert(&spec.name);
+            }
+        }
+        for formula in &plan.preparations {
+            let written = formula.values.last().and_then(|value| value.data());
+            if let Some(tensor) = written.filter(|tensor| made.contains(&tensor.spec.name)) {
+                let launch = compiler.formula(formula, &self.limits)?;
+                self.set_up(&Ask::Prepare { tensor: tensor.spec.name.clone(), launch })?;
             }
         }
         for check in &plan.checks {
             if self.held.get_or_insert_default().references.insert(check.name.clone()) {
-                let formula = compiler.formula(check, &self.limits)?;
+                let formula = check.formula.as_ref().map(|own| compiler.formula(own, &self.limits)).transpose()?;
                 self.set_up(&Ask::Reference(Box::new(reference(check, formula))))?;
             }
         }
@@ -181,6 +191,7 @@ fn reference(check: &Check, formula: Option<Launch>) -> Reference {
         input: check.input.by_name(),
         weights: check.weights.iter().map(Matrix::by_name).collect(),
         gated: check.gated,
+        activation: check.activation.or(check.gated.then_some(Activation::Silu)),
         row_factors: check.row_factors.as_ref().map(|tensor| tensor.spec.name.clone()),
         pieces: (check.pieces)(),
         formula,

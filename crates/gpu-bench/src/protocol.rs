@@ -5,6 +5,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
+use tiletune_launch::Activation;
 use tiletune_launch::tensor::Spec;
 use tiletune_space::GpuLimits;
 
@@ -26,6 +27,11 @@ pub enum Ask {
     Tensor {
         spec: Spec,
         lists: Vec<Vec<i32>>,
+    },
+    /// Runs a launch once for each copy of the tensor that it writes.
+    Prepare {
+        tensor: String,
+        launch: Launch,
     },
     Reference(Box<Reference>),
     Measure(Measure),
@@ -55,6 +61,7 @@ pub struct Reference {
     pub input: Matrix<String>,
     pub weights: Vec<Matrix<String>>,
     pub gated: bool,
+    pub activation: Option<Activation>,
     pub row_factors: Option<String>,
     pub pieces: Vec<Piece>,
     /// If there is one, it fills `input` with the expected values.
@@ -105,6 +112,7 @@ pub struct Comparison {
     pub reference: String,
     pub output: String,
     pub places: Option<String>,
+    pub scales: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,27 +1,38 @@
 //! The host's side of the GEMM core in `kernels/gemm/`: its source, its macros and its tensor maps.
 
-use tiletune_space::{Cluster, GpuLimits, NativeGemm, NativePath, NativeTile, Rejection};
+use tiletune_space::{Cluster, GpuLimits, NativeGemm, NativePath, NativeTile, Packing, Rejection};
 
 use crate::Dtype;
 use crate::build::Build;
+use crate::quantise::Quantise;
 use crate::value::Value;
 
 /// The core's source. It follows [`TYPES`](crate::native::TYPES), and a family's kernel follows it.
 pub const GEMM_CORE: &str = concat!(
+    include_str!("../kernels/gemm/packed.cuh"),
     include_str!("../kernels/gemm/layout.cuh"),
     include_str!("../kernels/gemm/schedule.cuh"),
     include_str!("../kernels/gemm/copy.cuh"),
     include_str!("../kernels/gemm/promote.cuh"),
     include_str!("../kernels/gemm/epilogue.cuh"),
+    "#if QUANTISES\n",
+    include_str!("../kernels/fp8.cuh"),
+    include_str!("../kernels/gemm/quantised.cuh"),
+    "#endif\n",
     "#if HOPPER\n",
     include_str!("../kernels/gemm/hopper_ptx.cuh"),
     include_str!("../kernels/gemm/claim.cuh"),
     include_str!("../kernels/gemm/hopper_load.cuh"),
+    include_str!("../kernels/gemm/hopper_multiply.cuh"),
     include_str!("../kernels/gemm/hopper.cuh"),
     "#else\n",
     include_str!("../kernels/gemm/ampere.cuh"),
     "#endif\n",
 );
+
+/// The order of 4-bit weights, for a kernel that writes it.
+#[doc(hidden)]
+pub const PACKED: &str = include_str!("../kernels/gemm/packed.cuh");
 
 /// A product on the core, with its number types.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +49,30 @@ impl Gemm {
         let mut shape = NativeGemm::new(n, k, input.bits());
         (shape.weight_bits, shape.output_bits) = (weights.bits(), output.bits());
         Self { shape, types: [input, weights, output] }
+    }
+
+    pub(crate) fn output(&self) -> Dtype {
+        self.types[2]
+    }
+
+    /// What quantises the output after a tile that does not, if it is to be quantised.
+    #[doc(hidden)]
+    pub fn quantise(&self) -> Option<Quantise> {
+        Quantise::new(self.output(), self.shape.n, 128).ok().filter(|_| self.shape.is_quantised_next)
+    }
+
+    /// Defines the macros that the layout of the weights follows from.
+    #[doc(hidden)]
+    pub fn shaped(&self, build: Build) -> Build {
+        let NativeGemm { n, k, packing, .. } = self.shape;
+        let name = packing.map_or("UNPACKED", |packing| match packing {
+            Packing::Mxfp4 => "MXFP4",
+            Packing::Nvfp4 => "NVFP4",
+            Packing::Int4 { .. } => "INT4",
+        });
+        let build = build.define("SHAPE_N", n).define("SHAPE_K", k).define_type("INPUT", self.types[0]);
+        let build = build.define("PACKING", name).define("GROUP_K", packing.map_or(64, Packing::group));
+        build.define("ZERO_POINTS", packing.is_some_and(Packing::has_zero_points))
     }
 
     /// The compile of a family's kernel for a tile. `group_m` is no part of it, being an argument.
@@ -58,8 +93,8 @@ impl Gemm {
             _ => "ALONE",
         };
         let numbers = [
-            ("SHAPE_N", shape.n),
-            ("SHAPE_K", shape.k),
+            ("UNPACKS", shape.packing.is_some().into()),
+            ("QUANTISES", shape.tile_quantises(tile).into()),
             ("GATED", shape.gated.into()),
             ("GATHER", shape.gathers.into()),
             ("SCALE_N", scale_n),
@@ -78,11 +113,12 @@ impl Gemm {
             ("STAGES", block.stages),
             ("SHARED_BYTES", block.shared_bytes),
         ];
-        let build = Build { shared_bytes: block.shared_bytes, ..Build::new(symbol, block.threads) };
+        let build = self.shaped(Build { shared_bytes: block.shared_bytes, ..Build::new(symbol, block.threads) });
         let build = numbers.into_iter().fold(build, |build, (name, value)| build.define(name, value));
-        let build = build.define("PAIR", pair).define_type("INPUT", input).define_type("WEIGHTS", weights);
-        let widths = (1..=tile.sides().1 / shape.width_step(tile)).map(|steps| steps * shape.width_step(tile));
-        let instructions: String = widths.map(|width| wgmma(input, width)).collect();
+        let build = build.define("PAIR", pair).define_type("WEIGHTS", weights);
+        let (step, widest) = (shape.width_step(tile), if tile.swap { tile.block_m } else { shape.width_step(tile) });
+        let instructions: String =
+            (1..=widest / step).map(|steps| wgmma(input, steps * step, shape.packing.is_some())).collect();
         Ok(build.define_type("OUTPUT", output).define("FOR_EACH_WGMMA(EACH)", instructions))
     }
 
@@ -94,6 +130,9 @@ impl Gemm {
 
     /// The tensor map of a stack of weight matrices.
     pub fn weight_map<P>(&self, tile: &NativeTile, data: P, matrices: u32) -> Value<P> {
+        if self.shape.packing.is_some() {
+            return Value::Int(0);
+        }
         let halved = self.shape.gated || tile.cluster == Cluster::SharedWeights;
         let rows = if self.shape.gated { 2 * self.shape.n } else { self.shape.n };
         self.map(tile, data, [matrices, rows], if halved { tile.block_n / 2 } else { tile.block_n })
@@ -105,15 +144,20 @@ impl Gemm {
     }
 }
 
-/// Spells out `wgmma` for `width` rows of the second side. Operands 0 to 2 are the two matrices and the switch.
-fn wgmma(input: Dtype, width: u32) -> String {
-    let (depth, kind, layouts) = match input {
-        Dtype::Fp8 => (32, "e4m3", ""),
-        Dtype::F16 => (16, "f16", ", 0, 0"),
-        _ => (16, "bf16", ", 0, 0"),
+/// Spells out `wgmma` for `width` rows of the second side. Its operands are that side, the switch, the first side, which
+/// may be a fragment in four registers, and the sums.
+fn wgmma(input: Dtype, width: u32, from_registers: bool) -> String {
+    let (depth, kind) = match input {
+        Dtype::Fp8 => (32, "e4m3"),
+        Dtype::F16 => (16, "f16"),
+        _ => (16, "bf16"),
     };
-    let each = |spell: fn(u32) -> String| (0..width / 2).map(spell).collect::<Vec<_>>().join(", ");
-    let operands = format!("{{{}}}, %0, %1, add, 1, 1{layouts}", each(|sum| format!("%{}", sum + 3)));
+    let (first, first_sum, layouts) = match from_registers {
+        true => ("{%2, %3, %4, %5}", 6, ", 0"),
+        false => ("%2", 3, if input == Dtype::Fp8 { "" } else { ", 0, 0" }),
+    };
+    let each = |spell: &dyn Fn(u32) -> String| (0..width / 2).map(spell).collect::<Vec<_>>().join(", ");
+    let operands = format!("{{{}}}, {first}, %0, add, 1, 1{layouts}", each(&|sum| format!("%{}", sum + first_sum)));
     let instruction = format!("wgmma.mma_async.sync.aligned.m64n{width}k{depth}.f32.{kind}.{kind} {operands}");
-    format!("EACH({width}, \"{instruction}\", {}) ", each(|sum| format!("\"+f\"(sums[{sum}])")))
+    format!("EACH({width}, \"{instruction}\", {}) ", each(&|sum| format!("\"+f\"(sums[{sum}])")))
 }

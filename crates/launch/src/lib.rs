@@ -5,17 +5,21 @@
 
 #![doc(hidden)]
 
+mod activation;
 mod build;
 pub mod cache;
 mod check;
 pub mod compile;
 pub mod cubin;
+mod destination;
 #[cfg(feature = "cuda")]
 pub mod driver;
 mod dtype;
 mod error;
 mod gemm;
+mod matrix;
 pub mod native;
+mod norm;
 pub mod nvrtc;
 mod plan;
 mod quantise;
@@ -26,9 +30,11 @@ mod target;
 pub mod tensor;
 mod value;
 
-pub use check::{Check, Formula, Matrix, Piece};
+pub use activation::Activation;
+pub use check::{Check, Formula, Piece};
 pub use dtype::Dtype;
 pub use error::Error;
+pub use matrix::Matrix;
 pub use plan::{Arg, Call, Kernel, Plan, SCRATCH, Work};
 pub use source::{Language, Source};
 pub use target::{Parameter, Popped, TRITON_OPTIONS, Target, Usual};

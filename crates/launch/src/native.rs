@@ -4,11 +4,15 @@
 //! the library with a caller's addresses, so what is launched is what was timed.
 
 pub use crate::build::Build;
-pub use crate::gemm::{GEMM_CORE, Gemm};
-pub use crate::quantise::Quantise;
+pub use crate::destination::Destination;
+pub use crate::gemm::{GEMM_CORE, Gemm, PACKED};
+#[cfg(feature = "cuda")]
+pub use crate::norm::Norm;
+pub use crate::norm::{NormOperands, norm_build};
 #[cfg(feature = "cuda")]
 pub use crate::quantise::Quantiser;
+pub use crate::quantise::{QUANTISER_OR_ELSE, Quantise};
 #[cfg(feature = "cuda")]
-pub use crate::runtime::{Loaded, Runtime, Stream, require_aligned, require_words};
+pub use crate::runtime::{Loaded, Runtime, Stream, require, require_aligned, require_words};
 pub use crate::source::TYPES;
 pub use crate::value::Value;

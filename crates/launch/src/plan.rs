@@ -6,7 +6,7 @@ use tiletune_space::{GemmTile, GpuLimits, Space};
 
 use crate::build::Build;
 use crate::value::Value;
-use crate::{Check, Dtype, Source, Target, Tensor};
+use crate::{Check, Dtype, Formula, Source, Target, Tensor};
 
 /// One implementation of a family at one shape.
 pub trait Kernel: Send + Sync {
@@ -81,18 +81,22 @@ pub struct Plan {
     pub calls: Vec<Call>,
     /// What must hold afterwards.
     pub checks: Vec<Check>,
+    /// Launches that are not timed. Each writes every copy of the prepared tensor that is its last argument.
+    #[doc(hidden)]
+    pub preparations: Vec<Formula>,
 }
 
 impl Plan {
     /// A plan of one launch.
     pub fn new(call: Call, check: Check) -> Self {
-        Self { calls: vec![call], checks: vec![check] }
+        Self { calls: vec![call], checks: vec![check], preparations: Vec::new() }
     }
 
     /// These launches and checks, then those of `next`.
     pub fn then(mut self, next: Plan) -> Self {
         self.calls.extend(next.calls);
         self.checks.extend(next.checks);
+        self.preparations.extend(next.preparations);
         self
     }
 
@@ -105,6 +109,7 @@ impl Plan {
             _ => None,
         });
         let all = arguments.chain(self.checks.iter().flat_map(Check::tensors));
+        let all = all.chain(self.preparations.iter().flat_map(|formula| &formula.values).filter_map(Value::data));
         all.flat_map(|tensor| tensor.source.as_deref().into_iter().chain([tensor]))
     }
 }

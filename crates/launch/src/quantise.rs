@@ -11,6 +11,11 @@ use crate::{Dtype, Error, Source};
 
 const THREADS: u32 = 256;
 
+/// In a source that has this, then a kernel and `#endif`, a [`Quantise`]'s build compiles the quantiser instead.
+#[doc(hidden)]
+pub const QUANTISER_OR_ELSE: &str =
+    concat!("#ifdef LANES\n", include_str!("../kernels/fp8.cuh"), include_str!("../kernels/quantise.cu"), "#else\n");
+
 /// Turns rows of 16-bit activations into e4m3, with an fp32 scale for each group of columns.
 #[derive(Clone, Copy, Debug)]
 pub struct Quantise {
@@ -26,7 +31,7 @@ pub struct Quantiser(Quantise, Loaded);
 
 impl Quantise {
     /// The kernel's source.
-    pub const SOURCE: Source = Source::cuda(&[TYPES, include_str!("../kernels/quantise.cu")]);
+    pub const SOURCE: Source = Source::cuda(&[TYPES, QUANTISER_OR_ELSE, "#endif\n"]);
 
     /// A `group` of `columns` or more gives one scale for each row.
     pub fn new(input: Dtype, columns: u32, group: u32) -> Result<Self, Error> {
@@ -42,6 +47,10 @@ impl Quantise {
     /// The threads that share a group.
     fn lanes(&self) -> u32 {
         (self.group / 8).next_power_of_two().min(32)
+    }
+
+    pub(crate) fn blocks(&self, rows: u32) -> u64 {
+        (u64::from(rows) * u64::from(self.columns.div_ceil(self.group) * self.lanes())).div_ceil(THREADS.into())
     }
 
     /// The compile for this shape.
@@ -76,9 +85,8 @@ impl Quantiser {
     ) -> Result<(), Error> {
         require_aligned(&[("the input", input), ("the output", output)])?;
         require_words(&[("the scales", Some(scales))])?;
-        let threads = u64::from(rows) * u64::from(self.0.columns.div_ceil(self.0.group) * self.0.lanes());
-        let blocks = u32::try_from(threads.div_ceil(THREADS.into()))
-            .map_err(|_| Error::Argument(format!("{rows} rows are too many")))?;
+        let blocks =
+            u32::try_from(self.0.blocks(rows)).map_err(|_| Error::Argument(format!("{rows} rows are too many")))?;
         let [input, output, scales] = [input, output, scales].map(Value::Pointer);
         let values = [input, output, scales, Value::Int(rows), Value::Int(strides[0]), Value::Int(strides[1])];
         // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.

@@ -6,8 +6,9 @@ use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use serde::de::DeserializeOwned;
 use tiletune_space::{GpuLimits, Rejection};
-use tiletune_tunecfg::{Catalog, Engine, Entry, Layout, Table};
+use tiletune_tunecfg::{Catalog, Engine, Entry, FileName, Layout, Table};
 
 use crate::build::Build;
 use crate::compile::CudaSource;
@@ -37,6 +38,7 @@ pub struct Runtime {
     python_path: Vec<PathBuf>,
     cache_dir: PathBuf,
     launcher: Launcher,
+    lender: OnceLock<&'static str>,
 }
 
 /// A kernel in a context. It must be dropped before that context is destroyed.
@@ -68,7 +70,8 @@ impl Runtime {
         let device = driver::current_device()
             .map_err(|cause| Error::Driver(format!("this thread has no current CUDA context ({cause})")))?;
         let (gpu, cache_dir) = (driver::limits(device)?, cache_dir.as_ref().to_owned());
-        Ok(Self { gpu, nvrtc: OnceLock::new(), python_path: Vec::new(), cache_dir, launcher: Launcher::new()? })
+        let (nvrtc, python_path, lender) = Default::default();
+        Ok(Self { gpu, nvrtc, python_path, cache_dir, launcher: Launcher::new()?, lender })
     }
 
     /// Seeks NVRTC among an interpreter's packages too, as the tuner does, so that both use one cache.
@@ -80,6 +83,12 @@ impl Runtime {
     /// The context's device.
     pub fn gpu(&self) -> &GpuLimits {
         &self.gpu
+    }
+
+    /// The other card whose table a kernel has taken, if one has. A Hopper card with no table of its own for a shape
+    /// takes the nearest card's.
+    pub fn lender(&self) -> Option<&'static str> {
+        self.lender.get().copied()
     }
 
     /// Compiles these builds of one source, in parallel, and loads them in order.
@@ -121,7 +130,20 @@ impl Runtime {
     /// Whether `tables` has a table for a kernel on this GPU.
     #[doc(hidden)]
     pub fn has_table(&self, kernel: &impl Layout, tables: &Catalog) -> Result<bool, Error> {
-        Ok(tables.table::<Entry>(&kernel.file_name(), Engine::Native, &self.gpu.name)?.is_some())
+        Ok(self.find::<Entry>(&kernel.file_name(), tables)?.is_some())
+    }
+
+    fn find<T: DeserializeOwned>(&self, name: &FileName, tables: &Catalog) -> Result<Option<Table<T>>, Error> {
+        if let Some(own) = tables.table(name, Engine::Native, &self.gpu.name)? {
+            return Ok(Some(own));
+        }
+        for lender in self.gpu.lenders() {
+            if let Some(table) = tables.table(name, Engine::Native, lender)? {
+                self.lender.get_or_init(|| lender);
+                return Ok(Some(table));
+            }
+        }
+        Ok(None)
     }
 
     /// A kernel's table in `tables`, or its defaults if there is none for this GPU.
@@ -129,8 +151,7 @@ impl Runtime {
         let defaults = || {
             kernel.standard_batch_sizes().into_iter().map(|size| (size, kernel.default_entry(size))).collect::<Table>()
         };
-        let tuned = tables.table(&kernel.file_name(), Engine::Native, &self.gpu.name)?;
-        Ok(tuned.map_or_else(|| defaults().to_typed(), Ok)?)
+        Ok(self.find(&kernel.file_name(), tables)?.map_or_else(|| defaults().to_typed(), Ok)?)
     }
 }
 
@@ -159,6 +180,12 @@ impl Loaded {
             self.launcher.launch(self.function, Geometry { grid, ..self.geometry }, stream.0.cast(), &mut pointers)
         }?)
     }
+}
+
+/// Refuses a launch for this reason, unless something holds.
+#[doc(hidden)]
+pub fn require(holds: bool, reason: &str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Argument(reason.into())) }
 }
 
 /// Refuses an address that a kernel's 16-byte accesses would fault on.

@@ -37,6 +37,8 @@ pub enum Contents {
     Indices,
     /// Poisoned before a checked launch.
     Output,
+    /// Written once by one of the plan's preparations.
+    Prepared,
     /// Of these elements of another tensor, in the copy that each turn uses.
     Addresses {
         tensor: String,
@@ -80,6 +82,12 @@ impl Tensor {
     /// A buffer that kernels write. It is filled with NaN before each checked launch.
     pub fn output(name: impl Into<String>, dtype: Dtype, len: u64) -> Self {
         Self::new(name.into(), dtype, len, Contents::Output)
+    }
+
+    /// Bytes that one of a plan's preparations writes.
+    #[doc(hidden)]
+    pub fn prepared(name: impl Into<String>, len: u64) -> Self {
+        Self::new(name.into(), Dtype::U8, len, Contents::Prepared)
     }
 
     /// Whole numbers computed on the host, once for each name, as `I32`, `I64` or `F32`. Successive launches take the lists in turn, and the checked

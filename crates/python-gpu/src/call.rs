@@ -12,8 +12,8 @@ use crate::tensor::{Number, Reader, Tensor};
 #[derive(FromPyObject)]
 pub struct Functions {
     tensor: Py<PyType>,
-    /// The layer's 16-bit type.
-    dtype: Py<PyAny>,
+    /// In the order of `Made`.
+    dtypes: [Py<PyAny>; 4],
     exchange_device: Py<PyAny>,
     stream: Py<PyAny>,
     empty_strided: Py<PyAny>,
@@ -21,18 +21,34 @@ pub struct Functions {
     free: Py<PyAny>,
 }
 
+/// The type of a new tensor.
+#[derive(Clone, Copy)]
+pub enum Made {
+    /// The layer's 16-bit type.
+    Own,
+    Fp8,
+    Floats,
+    Bytes,
+}
+
+pub fn size(count: i64) -> PyResult<u32> {
+    u32::try_from(count).map_err(|_| refusal(format!("{count} is no size for one launch")))
+}
+
 /// Torch, on one device.
 pub struct Torch {
     functions: Functions,
     reader: Reader,
     context: Context,
+    /// The layer's 16-bit type.
+    number: Number,
 }
 
 impl Torch {
     /// The device's context is the current one.
-    pub fn new(py: Python, functions: Functions, device: i32) -> PyResult<Self> {
+    pub fn new(py: Python, functions: Functions, device: i32, number: Number) -> PyResult<Self> {
         let reader = Reader::new(functions.tensor.bind(py).clone(), device)?;
-        Ok(Self { functions, reader, context: Context::current() })
+        Ok(Self { functions, reader, context: Context::current(), number })
     }
 
     /// Makes the device the current one for the length of a call.
@@ -75,11 +91,33 @@ impl<'py> Call<'_, 'py> {
         self.read(name, object)?.expect(number, shape)
     }
 
+    pub fn number(&self) -> Number {
+        self.torch.number
+    }
+
+    /// The rows and the address of a 16-bit input of so many columns.
+    pub fn input(&self, x: &Bound<PyAny>, columns: i64) -> PyResult<(i64, u64)> {
+        let x = self.read("x", x)?;
+        Ok((x.rows(), x.expect(self.number(), &[x.rows(), columns])?))
+    }
+
+    /// The address and the strides of an FP8 input's scales.
+    pub fn scales(&self, object: &Bound<PyAny>, shape: [i64; 2]) -> PyResult<(u64, [u32; 2])> {
+        let own = self.read("x_scales", object)?;
+        own.has(Number::F32, &shape)?;
+        Ok((own.address, [size(own.strides[0])?, size(own.strides[1])?]))
+    }
+
     /// A new contiguous tensor of the layer's 16-bit type, and its address.
     pub fn output(&self, outer: &[i64], columns: i64) -> PyResult<(Bound<'py, PyAny>, u64)> {
+        self.make(Made::Own, outer, columns)
+    }
+
+    pub fn make(&self, made: Made, outer: &[i64], columns: i64) -> PyResult<(Bound<'py, PyAny>, u64)> {
         let (py, functions, shape) = (self.py, &self.torch.functions, [outer, &[columns]].concat());
         let strides = (1..shape.len() + 1).map(|axis| shape[axis..].iter().map(|&size| size.max(1)).product::<i64>());
-        let arguments = (PyTuple::new(py, &shape)?, PyTuple::new(py, strides)?, functions.dtype.bind(py));
+        let arguments =
+            (PyTuple::new(py, &shape)?, PyTuple::new(py, strides)?, functions.dtypes[made as usize].bind(py));
         let output = functions.empty_strided.bind(py).call1(arguments)?;
         let address = self.read("the output", &output)?.address;
         Ok((output, address))

@@ -7,6 +7,8 @@
 
 mod call;
 mod context;
+mod experts;
+mod fused;
 mod operators;
 mod prepare;
 mod tensor;

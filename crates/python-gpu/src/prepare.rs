@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 use tiletune::Engine;
-use tiletune::native::{self, Dtype, Quantiser, Runtime, Stream, fused_moe, lora_csgmv, mot, w8a8};
+use tiletune::native::{self, Dtype, Norm, Quantiser, Runtime, Stream, lora_csgmv, mot, w8a8};
+
+use crate::experts::{Experts, Repack, Shape};
 
 pub const BLOCK: u32 = 128;
 /// A width for the side of a LoRA layer that a kernel does not see.
@@ -31,14 +33,16 @@ enum Layer {
         n: u32,
         k: u32,
     },
-    Experts {
-        experts: u32,
-        all_experts: u32,
-        top_k: u32,
-        hidden: u32,
-        width: u32,
-        scales: Option<(Scaling, [Vec<i64>; 2])>,
+    /// `n` counts both gate and up rows.
+    Gated {
+        n: u32,
+        k: u32,
     },
+    Norm {
+        columns: u32,
+    },
+    Experts(Shape),
+    Repack(Shape),
     Shrink {
         input: u32,
         slices: u32,
@@ -61,14 +65,6 @@ enum Layer {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Scaling {
-    Tensor,
-    Channel,
-    Block,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
 enum MotWeights {
     Plain,
     Fp8,
@@ -78,7 +74,10 @@ enum MotWeights {
 /// A LoRA kernel's `shape` is that of its pool's weights.
 pub enum Loaded {
     Linear { product: w8a8::Prepared, input: Input, n: u32 },
-    Experts { prepared: Box<fused_moe::Prepared>, layer: fused_moe::Layer, scale_shapes: Option<[Vec<i64>; 2]> },
+    Gated { product: w8a8::Gated, shape: [i64; 2] },
+    Norm { kernel: Norm, columns: i64 },
+    Experts(Box<Experts>),
+    Repack(Repack),
     Shrink { product: lora_csgmv::Prepared, shape: [i64; 3] },
     Expand { product: lora_csgmv::Prepared, shape: [i64; 3], slices: i64 },
     Mot { product: mot::Prepared, input: Option<Input>, layer: mot::Mot, scale_shape: Vec<i64> },
@@ -118,7 +117,9 @@ impl Input {
     }
 }
 
-pub fn load(Request { layer, fp16, tables, cache_dir, python_path }: Request) -> Result<Loaded, Box<dyn Error>> {
+/// Also gives the other card whose table was taken, if one was.
+pub fn load(request: Request) -> Result<(Loaded, Option<&'static str>), Box<dyn Error>> {
+    let Request { layer, fp16, tables, cache_dir, python_path } = request;
     let runtime = Runtime::current(cache_dir)?.with_python_path(python_path);
     let tables = tables.into_iter().try_fold(tiletune::embedded(), tiletune::Catalog::with_folder)?;
     let dtype = if fp16 { Dtype::F16 } else { Dtype::Bf16 };
@@ -127,28 +128,25 @@ pub fn load(Request { layer, fp16, tables, cache_dir, python_path }: Request) ->
         layer.dtype = dtype;
         lora_csgmv::Prepared::new(&runtime, layer, slots, &tables)
     };
-    Ok(match layer {
+    let linear = |n, k| {
+        let mut shape = w8a8::W8a8::new(Engine::Native, n, k);
+        shape.output = dtype;
+        shape
+    };
+    let loaded = match layer {
         Layer::Linear { n, k } => {
-            let mut shape = w8a8::W8a8::new(Engine::Native, n, k);
-            shape.output = dtype;
-            let product = w8a8::Prepared::new(&runtime, shape, &tables)?;
+            let product = w8a8::Prepared::new(&runtime, linear(n, k), &tables)?;
             let quantiser = product.quantiser(&runtime, dtype)?;
             Loaded::Linear { product, input: Input { quantiser, columns: k, scales: k.div_ceil(BLOCK) }, n }
         }
-        Layer::Experts { experts, all_experts, top_k, hidden, width, scales } => {
-            let (mut layer, (scaling, scale_shapes)) =
-                (fused_moe::Layer::new(experts, top_k, hidden, width), scales.unzip());
-            (layer.global_experts, layer.dtype) = (all_experts, dtype);
-            layer.weights = scaling.map_or(fused_moe::Weights::Plain, |scaling| {
-                fused_moe::Weights::Fp8(match scaling {
-                    Scaling::Tensor => fused_moe::Scaling::Tensor,
-                    Scaling::Channel => fused_moe::Scaling::Channel,
-                    Scaling::Block => fused_moe::Scaling::Block([BLOCK; 2]),
-                })
-            });
-            let prepared = Box::new(fused_moe::Prepared::new(&runtime, layer.clone(), &tables)?);
-            Loaded::Experts { prepared, layer, scale_shapes }
+        Layer::Gated { n, k } => {
+            Loaded::Gated { product: w8a8::Gated::new(&runtime, linear(n, k), &tables)?, shape: [n.into(), k.into()] }
         }
+        Layer::Norm { columns } => {
+            Loaded::Norm { kernel: Norm::new(&runtime, dtype, columns)?, columns: columns.into() }
+        }
+        Layer::Experts(shape) => Loaded::Experts(Box::new(Experts::load(&runtime, shape, dtype, &tables)?)),
+        Layer::Repack(shape) => Loaded::Repack(Repack::load(&runtime, shape, dtype)?),
         Layer::Shrink { input, slices, rank, slots } => Loaded::Shrink {
             product: lora(lora_csgmv::LoraKernel::Shrink, input, vec![ANY_WIDTH; slices as usize], rank, slots)?,
             shape: [slots, slices * rank, input].map(i64::from),
@@ -171,5 +169,6 @@ pub fn load(Request { layer, fp16, tables, cache_dir, python_path }: Request) ->
             let input = quantiser.map(|quantiser| Input { quantiser, columns: k, scales: 1 });
             Loaded::Mot { product, input, layer, scale_shape }
         }
-    })
+    };
+    Ok((loaded, runtime.lender()))
 }

@@ -25,6 +25,7 @@ pub struct Number {
 
 impl Number {
     pub const I8: Self = Self::new(0, 8);
+    pub const U8: Self = Self::new(1, 8);
     pub const I32: Self = Self::new(0, 32);
     pub const I64: Self = Self::new(0, 64);
     pub const F16: Self = Self::new(2, 16);
@@ -41,6 +42,7 @@ impl fmt::Display for Number {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.code {
             0 => write!(f, "torch.int{}", self.bits),
+            1 => write!(f, "torch.uint{}", self.bits),
             2 => write!(f, "torch.float{}", self.bits),
             4 => f.write_str("torch.bfloat16"),
             _ => f.write_str("torch.float8_e4m3fn"),
@@ -146,6 +148,14 @@ impl Tensor<'_> {
             Ok(())
         } else {
             Err(self.unlike(number, format!("{shape:?}")))
+        }
+    }
+
+    /// The address of a contiguous tensor of so many bytes, of any type.
+    pub fn holds(&self, bytes: i64) -> PyResult<u64> {
+        match self.elements() * i64::from(self.number.bits) * i64::from(self.number.lanes) / 8 {
+            own if own == bytes => self.expect(self.number, self.shape),
+            own => Err(refusal(format!("{} must have {bytes} bytes, and have {own}", self.name))),
         }
     }
 

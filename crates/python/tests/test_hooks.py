@@ -1,4 +1,4 @@
-"""What the plugins hook and read is in each release of each engine, by its source. The CLI's tests hold their imports."""
+"""What the plugins hook and read is in each engine's releases, by their source. The CLI's tests hold their imports."""
 
 import ast
 import os
@@ -29,7 +29,23 @@ HOOKS = {
         f"{MOE}/routed_experts.py RoutedExperts.forward_modular (self, x, topk_weights, topk_ids)",
         f"{MOE}/config.py FusedMoEConfig in_dtype experts_per_token swiglu_limit swiglu_alpha swiglu_beta",
         f"{MOE}/config.py FusedMoEQuantConfig w1_scale w2_scale is_quantized use_fp8_w8a8 w1_bias w2_bias w1_zp w2_zp",
-        f"{MOE}/config.py FusedMoEQuantConfig gemm1_alpha gemm1_beta gemm1_clamp_limit",
+        f"{MOE}/config.py FusedMoEQuantConfig gemm1_clamp_limit",
+        f"{MOE}/config.py FusedMoEConfig has_bias hidden_dim_unpadded intermediate_size_per_partition_unpadded",
+        f"{MOE}/config.py FusedMoEParallelConfig dp_size use_all2all_kernels enable_eplb",
+        f"{MOE}/routed_experts.py RoutedExperts scoring_func routed_scaling_factor _ensure_moe_quant_config_init",
+        f"{MOE}/routed_experts.py RoutedExperts.forward_monolithic (self, x, router_logits)",
+        f"{MOE}/routed_experts.py RoutedExperts in self.quant_method.apply(layer=self, x=x, topk_weights=topk_weights,",
+        f"{MOE}/fused_moe_method_base.py FusedMoEMethodBase supports_internal_mk is_monolithic moe_quant_config",
+        f"{MOE}/runner/moe_runner.py MoERunner router routed_experts",
+        f"{MOE}/runner/moe_runner.py MoERunner._maybe_pad_hidden_states (self, shared_experts_input, hidden_states)",
+        f"{MOE}/runner/moe_runner.py MoERunner in self._quant_method.skip_forward_padding",
+        f"{MOE}/runner/moe_runner.py MoERunner in hidden_dim_unpadded if self._quant_method.has_unpadded_output",
+        f"{MOE}/router/fused_moe_router.py FusedMoERouter.select_experts (self, hidden_states, router_logits)",
+        "model_executor/model_loader/base_loader.py BaseModelLoader.load_model in process_weights_after_loading(model,",
+        "model_executor/layers/layernorm.py RMSNorm has_weight variance_epsilon variance_size_override",
+        "model_executor/layers/layernorm.py RMSNorm.forward_native (self, x, residual)",
+        "model_executor/models/llama.py LlamaMLP gate_up_proj act_fn down_proj",
+        "model_executor/models/qwen3.py Qwen3DecoderLayer input_layernorm post_attention_layernorm self_attn mlp",
         f"{MOE}/unquantized_fused_moe_method.py UnquantizedFusedMoEMethod in expert_map=layer.expert_map",
         "model_executor/layers/quantization/fp8.py Fp8MoEMethod.apply in self.moe_kernel.apply(x, layer.w13_weight,",
         "v1/worker/workspace.py WorkspaceManager get_simultaneous",
@@ -48,6 +64,14 @@ HOOKS = {
         f"{RUNNER}/runner.py MoeRunner.run in self.fused_func(dispatch_output, quant_info, self.config)",
         f"{RUNNER}/base.py MoeRunnerConfig num_experts top_k inplace routed_scaling_factor",
         f"{RUNNER}/triton.py TritonMoeQuantInfo w13_weight w2_weight w13_scale w2_scale",
+        f"{RUNNER}/triton.py TritonMoeQuantInfo b13 b2",
+        f"{RUNNER}/base.py MoeRunnerConfig activation is_gated gemm1_alpha gemm1_clamp_limit swiglu_limit",
+        "srt/layers/moe/fused_moe_triton/layer.py FusedMoE with_bias moe_runner_config quant_method",
+        "srt/layers/moe/fused_moe_triton/layer.py FusedMoE in quant_method.apply(layer=self, dispatch_output=dispatch_",
+        "srt/layers/layernorm.py RMSNorm has_weight variance_epsilon variance_size_override fp32_residual",
+        "srt/layers/layernorm.py RMSNorm.forward_cuda (self, x, residual)",
+        "srt/models/qwen2.py Qwen2MLP gate_up_proj act_fn down_proj",
+        "srt/models/qwen3.py Qwen3DecoderLayer input_layernorm post_attention_layernorm self_attn mlp",
         "srt/layers/moe/topk.py StandardTopKOutput topk_weights topk_ids router_logits",
         "srt/lora/backend/chunked_backend.py ChunkedSgmvLoRABackend max_chunk_size",
         "srt/lora/backend/chunked_backend.py ChunkedSgmvLoRABackend in chunked_sgmv_lora_shrink_forward(x=x,"

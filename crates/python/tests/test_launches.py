@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from tiletune import _gpu, _kernels, ops
+from tiletune import _experts, _gpu, _kernels, ops
 
 BF16, FP8, STREAM, WORKSPACE = torch.bfloat16, torch.float8_e4m3fn, 0x5000, 0x7000_0000
 # The places of each kernel's arguments that are addresses, and of those that are 32-bit numbers.
@@ -20,6 +20,8 @@ ARGUMENTS = {
     "w8a8": ([2, 3, 4, 5, 8], [6, 7, 9]),
     "route": ([2, 3], [4, 5]),
     "experts": (range(2, 7), []),
+    "rms_norm": ([0, 1, 2, 4, 5, 6, 7], [3]),
+    "repack": ([0, 1, 2, 3, 6], [4, 5]),
     "sum": ([2], [3, 4]),
     "lora_shrink": (range(1, 10), []),
     "lora_expand": (range(10), []),
@@ -41,7 +43,7 @@ def driver(tmp_path_factory):
 
     def load(device, dtype, request):
         functions = _gpu.Torch(
-            *(torch.Tensor, dtype, lambda device: device, lambda _: STREAM),
+            *(torch.Tensor, _gpu.made_types(dtype), lambda device: device, lambda _: STREAM),
             lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype),
             lambda size, stream: seen.held.append(size) or WORKSPACE,
             lambda address: seen.held.pop(),
@@ -53,9 +55,10 @@ def driver(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILETUNE_NVRTC", str(nvrtc.parent))
         patch.setattr(_gpu, "_load", functools.cache(load))
-        patch.setattr(_kernels, "kernel", lambda _, dtype, **layer: _gpu.kernel(0, dtype, **layer))
+        for module in (_kernels, _experts):
+            patch.setattr(module, "kernel", lambda _, dtype, **layer: _gpu.kernel(0, dtype, **layer))
         yield seen
-    for function in vars(_kernels).values():
+    for function in (*vars(_kernels).values(), *vars(_experts).values()):
         getattr(function, "cache_clear", int)()
 
 
@@ -122,10 +125,59 @@ def test_experts_take_their_share_their_factor_and_a_borrowed_workspace(driver):
     assert launches[5][1:] == (at(output), [5, *struct.unpack("I", struct.pack("f", 2.5))])
 
     more = {"in_place": True, "borrow": lambda size: lent}
-    output, launches = launched(driver, _kernels.experts, x, ids, weights, *stored, 4, 16, **more)
+    output, launches = launched(driver, _experts.experts, x, ids, weights, *stored, 4, 16, **more)
     assert output is x and launches[5][1] == at(x) and 0 < launches[1][1][1] - lent.data_ptr() < lent.nbytes
     with pytest.raises(ops.Error, match="ids must be torch.int32"):
         ops.experts(x, ids.long(), weights, *stored, 4, 16)
+
+
+def test_4_bit_experts_are_repacked_from_their_order_and_run_with_their_biases(driver):
+    def awq(n, k):
+        return ops.Stored(
+            empty(4, k, n // 8, dtype=torch.int32), empty(4, k // 64, n), empty(4, k // 64, n // 8, dtype=torch.int32)
+        )
+
+    stored = awq(256, 192), awq(192, 128)
+    (gate_up, down, packing), launches = launched(driver, ops.pack_experts, *stored, BF16, "awq")
+    assert launches == [("repack", [*at(*own[:3]), 0, *at(to)], [2, 0]) for own, to in zip(stored, (gate_up, down))]
+    assert (gate_up.dtype, gate_up.shape) == (torch.uint8, (4, 4 * 3 * (2048 + 192)))
+
+    given = empty(5, 192), empty(5, 2, dtype=torch.int32), torch.empty(5, 2), gate_up, down
+    more = {"gate_up_bias": empty(4, 256), "down_bias": empty(4, 192), "packing": packing}
+    _, launches = launched(driver, ops.experts, *given, **more, activation="clamped_swiglu", clamp=[7, 1.702, 1])
+    assert [launch[0] for launch in launches] == ["route", "experts", "experts", "sum"]
+    for change, words in [
+        ({"down_bias": None}, "biases must be given"),
+        ({"down_bias": empty(4, 256)}, r"down_bias must be torch.bfloat16 of \[4, 192\]"),
+        ({"activation": "relu2"}, "with a gate"),
+        ({"activation": "swish"}, "the activation is one of"),
+        ({"packing": packing.replace("bfloat16", "float16")}, "are for torch.float16"),
+        ({"packing": packing.replace("128", "192")}, "gate_up must be torch.uint8 of"),
+        ({"packing": "int4"}, "what pack_experts gave"),
+    ]:
+        with pytest.raises(ops.Error, match=words):
+            ops.experts(*given, **more | change)
+    for change, words in [
+        ({"scales": empty(4, 3, 128)}, "the scales of gate_up are"),
+        ({"scales": empty(4, 3, 256, dtype=torch.float16)}, "the scales of both must be"),
+        ({"zero_points": empty(4, 3, 32, dtype=torch.uint8)}, "the zero points of gate_up must have 1536 bytes"),
+        ({"zero_points": None}, "zero points must be given"),
+        ({"factors": torch.empty(4, 2)}, "NVFP4"),
+    ]:
+        with pytest.raises(ops.Error, match=words):
+            ops.pack_experts(stored[0]._replace(**change), stored[1], BF16, "awq")
+
+
+def test_the_norm_and_the_gated_product_leave_fp8_with_its_scales(driver):
+    x, residual, weight = empty(5, 256), empty(5, 256), empty(256)
+    outputs, [(_, words, _)] = launched(driver, _kernels.norm, x, residual, weight, 1e-6)
+    normed, total, values, scales = outputs
+    assert words == at(x, residual, weight, total, normed, values, scales)
+    assert (values.dtype, values.shape, scales.shape) == (FP8, (5, 256), (2, 5))
+    stored = empty(768, 256, dtype=FP8), torch.empty(6, 2)
+    (gated, gated_scales), [product, quantise] = launched(driver, _kernels.gated, values, scales.T, *stored, BF16)
+    assert product == ("w8a8", [*at(values, stored[0], scales, stored[1]), WORKSPACE], [1, 5, 5])
+    assert quantise == ("quantise", [WORKSPACE, *at(gated, gated_scales)], [5, 1, 5]) and gated.shape == (5, 384)
 
 
 def test_lora_passes_its_lists_in_order_and_the_outputs_stride(driver):

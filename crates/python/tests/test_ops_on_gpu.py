@@ -75,6 +75,28 @@ def test_experts_with_padded_ids_and_a_share_of_them(covers, first, every):
         assert not ours[2::5].any()
 
 
+def test_mxfp4_experts_with_biases_as_gpt_oss_has_them():
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+    def stored(n, k):
+        values, scales = torch.randint(256, (4, n, k // 2)), torch.randint(120, 123, (4, n, k // 32))
+        nibbles = torch.stack([values & 15, values >> 4], -1).flatten(2)
+        exact = torch.cat([sizes, -sizes])[nibbles] * torch.exp2(scales - 127.0).repeat_interleave(32, 2)
+        return ops.Stored(values.byte(), scales.byte()), exact, torch.randn(4, n, dtype=torch.bfloat16)
+
+    (gate_up, exact_up, up_bias), (down, exact_down, down_bias) = stored(192, 160), stored(160, 96)
+    *packed, packing = ops.pack_experts(gate_up, down, torch.bfloat16, interleaved=True)
+    more = {"gate_up_bias": torch.cat([up_bias[:, ::2], up_bias[:, 1::2]], 1), "down_bias": down_bias}
+    more |= {"activation": "clamped_swiglu", "clamp": (1.5, 1.702, 1.0), "packing": packing}
+    for tokens in TOKENS:
+        x, (weights, ids) = torch.randn(tokens, 160, dtype=torch.bfloat16), torch.rand(tokens, 4).topk(2)
+        both = torch.einsum("tk,tcnk->tcn", x.float(), exact_up[ids]) + up_bias[ids]
+        gate, up = both[..., ::2].clamp(max=1.5), both[..., 1::2].clamp(-1.5, 1.5)
+        each = torch.einsum("tck,tcnk->tcn", gate * torch.sigmoid(1.702 * gate) * (up + 1), exact_down[ids])
+        right = ((each + down_bias[ids]) * weights[..., None]).sum(1)
+        assert off(ops.experts(x, ids.int(), weights, *packed, **more), right) < 0.006
+
+
 def adapted(tokens, ranks):
     """Each token's slot, and the lists of a batch that ends in empty segments."""
     slots = torch.randint(len(ranks), (tokens,))

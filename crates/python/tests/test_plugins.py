@@ -97,8 +97,8 @@ def test_only_the_layers_and_sizes_that_won_are_taken(rig):
     layers = [Layer(n) for n in (64, 64, 32, 8)]
     assert rig.follow(layers) == (
         f"tiletune in vllm: by the choices loaded from {rig.record}, took 2 x block-FP8 linear 64x128 in bfloat16 from"
-        " Theirs at 1-16, 256-256 tokens. Left 1 x Layer (it has a twist); 1 x block-FP8 linear 32x128 in bfloat16"
-        " (it was not raced against Theirs)"
+        " Theirs at 1-16, 256-256 tokens. Left 1 x block-FP8 linear 32x128 in bfloat16 (it was not raced against"
+        " Theirs); 1 x Layer (it has a twist)"
     )
     assert who(layers[1], 0, 1, 16, 17, 256, 257) == "engine native native engine native engine"
     assert who(layers[2], 1) == "engine"

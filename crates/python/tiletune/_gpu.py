@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, Callable, NamedTuple
 
@@ -35,7 +36,7 @@ class Torch(NamedTuple):
     """What a launch calls. These are what torch's own compiled code uses; their public wrappers take microseconds."""
 
     tensor: type
-    dtype: torch.dtype
+    dtypes: tuple[torch.dtype, ...]
     exchange_device: Callable[[int], int]
     stream: Callable[[int], int]
     empty_strided: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
@@ -43,12 +44,17 @@ class Torch(NamedTuple):
     free: Callable[[int], None]
 
 
+def made_types(dtype: torch.dtype) -> tuple[torch.dtype, ...]:
+    """As `Made` in `call.rs`."""
+    return dtype, torch.float8_e4m3fn, torch.float32, torch.uint8
+
+
 @functools.cache
 def _load(device: int, dtype: torch.dtype, request: str) -> Any:
     core, native = torch._C, importlib.import_module("._native", __package__)
     functions = Torch(
         torch.Tensor,
-        dtype,
+        made_types(dtype),
         core._cuda_exchangeDevice,
         core._cuda_getCurrentRawStream,
         core._dynamo.guards._empty_strided_cuda,
@@ -59,7 +65,11 @@ def _load(device: int, dtype: torch.dtype, request: str) -> Any:
         if torch.cuda.is_current_stream_capturing():
             raise Error("a shape's first call loads its kernels, so make that call before capturing a graph")
         torch.cuda.synchronize()  # It gives this thread the device's context.
-        return native.Kernel(request, device, functions)
+        loaded = native.Kernel(request, device, functions)
+    if loaded.lender:
+        words = f"tiletune has no table for this GPU, and takes the {loaded.lender}'s; `tiletune tune` makes one"
+        warnings.warn(words, stacklevel=1)
+    return loaded
 
 
 def kernel(device: int, dtype: torch.dtype, **layer: object) -> Any:

@@ -1,4 +1,4 @@
-"""tiletune's GPU kernels on torch tensors. Each is also a custom operator of the same name in `torch.ops.tiletune`.
+"""tiletune's GPU kernels on torch tensors. Each but `pack_experts` is also a custom operator in `torch.ops.tiletune`.
 
 They run on the current stream of their tensors' device, in a CUDA graph and under `torch.compile`. None has a gradient.
 A shape's first call compiles and loads its kernels, so it must come before a graph is captured. Tiles come from the
@@ -18,10 +18,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import _kernels
+from . import _experts, _kernels
+from ._experts import Stored
 from ._library import Error
 
-__all__ = ["Error", "block_fp8_linear", "experts", "lora_expand", "lora_shrink", "mot_linear"]
+__all__ = ["Error", "Stored", "block_fp8_linear", "experts", "lora_expand", "lora_shrink", "mot_linear", "pack_experts"]
 
 
 def block_fp8_linear(
@@ -47,6 +48,11 @@ def experts(
     first_expert: int = 0,
     all_experts: int = 0,
     factor: float = 1.0,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "silu",
+    clamp: Sequence[float] = (),
+    packing: str = "",
 ) -> Tensor:
     """`factor` times each token's weighted sum of `down(silu(gate(x)) * up(x))` over its experts.
 
@@ -54,9 +60,34 @@ def experts(
     gate rows first, and `down` is `[E, H, N]`. They have the type of `x`, or are FP8 with a scale for each expert, each
     row, or each 128 by 128 block. Under expert parallelism they are the E experts from `first_expert` on, of
     `all_experts`. An id that is none of them, such as -1, adds nothing.
+
+    The biases have the type of `x`, and a value for each row of their weights. In place of "silu", `activation` may be
+    "gelu", "gelu_tanh", "relu2", for which `gate_up` has only N rows, or "clamped_swiglu". That takes `clamp` of
+    `(limit, alpha, beta)`: `g * sigmoid(alpha * g) * (u + beta)`, with `g = min(gate, limit)` and
+    `u = up.clamp(-limit, limit)`. For 4-bit weights, `gate_up`, `down` and `packing` are what `pack_experts` gave.
     """
-    run = torch.ops.tiletune.experts if is_compiling() else _kernels.experts
-    return run(x, ids, weights, gate_up, down, gate_up_scales, down_scales, first_expert, all_experts, factor)
+    run: Callable[..., Tensor] = torch.ops.tiletune.experts if is_compiling() else _experts.experts
+    stored, extras = (gate_up, down, gate_up_scales, down_scales), (gate_up_bias, down_bias, activation, clamp, packing)
+    return run(x, ids, weights, *stored, first_expert, all_experts, factor, *extras)
+
+
+def pack_experts(
+    gate_up: Stored, down: Stored, dtype: torch.dtype, order: str = "rows", interleaved: bool = False
+) -> tuple[Tensor, Tensor, str]:
+    """Copies 4-bit experts into the order that `experts` reads for activations of `dtype`. Do not store the result.
+
+    The scales' type tells the format: uint8 or E8M0 for MXFP4; e4m3 for NVFP4, with float32 `factors` of `[E, 2]` for
+    gate and up and `[E, 1]` otherwise; `dtype` for int4, with int32 `zero_points` or none. For N rows of K columns in G
+    groups, each array is `[E, ...]` and then:
+
+        order   values, in int32   scales   zero_points
+        rows    [N, K / 8]         [N, G]   [N / 8, G]    FP4, whose values may be bytes, and compressed-tensors
+        gptq    [K / 8, N]         [G, N]   [G, N / 8]
+        awq     [K, N / 8]         [G, N]   [G, N / 8]
+
+    With `interleaved`, gate and up rows alternate, as in gpt-oss. A bias still has the gate's values first.
+    """
+    return _experts.pack(Stored(*gate_up), Stored(*down), dtype, order, interleaved)
 
 
 def lora_shrink(
@@ -123,7 +154,7 @@ _SEGMENTS = "Tensor bounds, Tensor slots, Tensor ranks, Tensor permutation"
 
 def _define(name: str, schema: str, output: Callable[..., Any]) -> None:
     _LIBRARY.define(name + schema)
-    _LIBRARY.impl(name, getattr(_kernels, name), "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, getattr(_experts if name == "experts" else _kernels, name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"tiletune::{name}", output, lib=_LIBRARY)
 
 
@@ -135,7 +166,8 @@ _define(
 _define(
     "experts",
     "(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, Tensor? gate_up_scales=None,"
-    " Tensor? down_scales=None, int first_expert=0, int all_experts=0, float factor=1.0) -> Tensor",
+    " Tensor? down_scales=None, int first_expert=0, int all_experts=0, float factor=1.0, Tensor? gate_up_bias=None,"
+    ' Tensor? down_bias=None, str activation="silu", float[] clamp=[], str packing="") -> Tensor',
     lambda x, *_: torch.empty_like(x),
 )
 _define(

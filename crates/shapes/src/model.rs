@@ -105,6 +105,12 @@ impl Model {
         whole.narrow(whole.size(fields::HIDDEN)?, "the hidden size")
     }
 
+    /// Whether its MLPs compute `silu(gate) * up`, with no clamp.
+    #[doc(hidden)]
+    pub fn uses_plain_silu(&self) -> bool {
+        layers::mlp::expert_activation(self.config.whole()).is_ok_and(|name| name == "silu")
+    }
+
     /// The number of decoder layers.
     pub fn num_layers(&self) -> Result<u32, Error> {
         let whole = self.config.whole();

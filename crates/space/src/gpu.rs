@@ -31,6 +31,18 @@ pub struct GpuLimits {
 }
 
 impl GpuLimits {
+    /// The cards whose native tables this one may take, the nearest first by the memory's rate for each SM.
+    #[doc(hidden)]
+    pub fn lenders(&self) -> Vec<&'static str> {
+        let mut cards = vec!["NVIDIA H100 80GB HBM3", "NVIDIA H200"];
+        // Theirs are 23 and 33 GB/s.
+        if self.memory_bytes_per_s > 28e9 * f64::from(self.sm_count) {
+            cards.reverse();
+        }
+        cards.retain(|&card| self.compute_capability == (9, 0) && card != self.name);
+        cards
+    }
+
     /// The H100 SXM with 80 GB of HBM3, by its data sheet.
     pub fn h100() -> Self {
         Self {

@@ -39,6 +39,6 @@ pub use axis::{Axis, AxisValue, Point};
 pub use estimate::Estimate;
 pub use gemm::Gemm;
 pub use gpu::GpuLimits;
-pub use native::{Cluster, NativeBlock, NativeGemm, NativePath, NativeTile, Segments};
+pub use native::{Cluster, NativeBlock, NativeGemm, NativePath, NativeTile, Packing, Segments};
 pub use space::{Rejection, Space};
 pub use tile::{GemmTile, TileAxes};

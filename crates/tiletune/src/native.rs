@@ -22,14 +22,17 @@
 //! ```
 
 #[cfg(feature = "launch")]
+#[doc(hidden)]
+pub use tiletune_launch::native::{Norm, NormOperands};
+#[cfg(feature = "launch")]
 pub use tiletune_launch::native::{Quantiser, Runtime, Stream};
 pub use tiletune_launch::{Dtype, Error};
 
 /// The whole expert layer.
 pub mod fused_moe {
+    pub use tiletune_fused_moe::{Activation, Layer, Order, Scaling, Stored, Weights};
     #[cfg(feature = "launch")]
-    pub use tiletune_fused_moe::{Experts, Operands, Prepared, Routing};
-    pub use tiletune_fused_moe::{Layer, Scaling, Weights};
+    pub use tiletune_fused_moe::{Experts, Operands, Prepared, Repacker, Routing};
 }
 
 /// LoRA's shrink and expand.
@@ -49,6 +52,6 @@ pub mod mot {
 /// The block-scaled FP8 product.
 pub mod w8a8 {
     #[cfg(feature = "launch")]
-    pub use tiletune_w8a8_block::Prepared;
+    pub use tiletune_w8a8_block::{Gated, Prepared};
     pub use tiletune_w8a8_block::{Operands, W8a8};
 }

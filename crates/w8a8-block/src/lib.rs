@@ -20,7 +20,7 @@ use tiletune_tunecfg::{Engine, Entry, FileName, Layout, STANDARD_BATCH_SIZES};
 pub use family::W8a8Family;
 pub use native::{Native, Operands};
 #[cfg(feature = "cuda")]
-pub use prepared::Prepared;
+pub use prepared::{Gated, Prepared};
 
 /// SGLang allocates the partial sums of a split on every call, so more than this is no choice for a server.
 const MOST_PARTIAL_BYTES: u64 = 256 << 20;

@@ -1,19 +1,25 @@
 //! The product on tiletune's own kernel, `kernels/w8a8.cu`.
 
-use tiletune_launch::native::{self, Build, Gemm, Value};
+use tiletune_launch::native::{self, Build, Destination, Gemm, Value};
 use tiletune_launch::{Call, Dtype, Kernel, Plan, Source, Target, Tensor, Work};
 use tiletune_space::{GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout, STANDARD_BATCH_SIZES};
 
 use crate::{W8a8, launch};
 
-const SOURCE: Source = Source::cuda(&[native::TYPES, native::GEMM_CORE, include_str!("../kernels/w8a8.cu")]);
+const SOURCE: Source = Source::cuda(&[
+    native::TYPES,
+    native::QUANTISER_OR_ELSE,
+    native::GEMM_CORE,
+    include_str!("../kernels/w8a8.cu"),
+    "#endif\n",
+]);
 
 /// One weight shape on the native kernel, for one kind of GPU.
 #[derive(Clone, Debug)]
 pub struct Native {
     shape: W8a8,
-    gemm: Gemm,
+    pub(crate) gemm: Gemm,
     gpu: GpuLimits,
     path: Option<NativePath>,
 }
@@ -57,6 +63,15 @@ impl Native {
         native.build(&native.default_tile(1)).map(|_| native)
     }
 
+    /// The same weights as gate rows and then up rows, whose product is `silu(gate) * up`, quantised for the next.
+    #[doc(hidden)]
+    pub fn gated(mut self) -> Result<Self, Rejection> {
+        Rejection::unless(self.shape.n.is_multiple_of(2), "gate and up have as many rows as each other")?;
+        let shape = &mut self.gemm.shape;
+        (shape.n, shape.gated, shape.is_quantised_next) = (self.shape.n / 2, true, true);
+        self.build(&self.default_tile(1)).map(|_| self)
+    }
+
     /// The shape.
     pub fn shape(&self) -> &W8a8 {
         &self.shape
@@ -71,7 +86,12 @@ impl Native {
     }
 
     /// The grid and the arguments.
-    pub(crate) fn launch<P: Copy>(&self, tile: &NativeTile, on: Operands<P>) -> ([u32; 3], [Value<P>; 11]) {
+    pub(crate) fn launch<P: Copy>(
+        &self,
+        tile: &NativeTile,
+        on: Operands<P>,
+        c_scales: Option<P>,
+    ) -> ([u32; 3], [Value<P>; 12]) {
         let values = [
             self.gemm.input_map(tile, on.a, on.m),
             self.gemm.weight_map(tile, on.b, 1),
@@ -84,6 +104,7 @@ impl Native {
             Value::Pointer(on.c),
             Value::Int(on.m),
             Value::Int(tile.group_m),
+            Value::optional(c_scales),
         ];
         ([self.gemm.shape.grid(tile, Segments::One(on.m), &self.gpu), 1, 1], values)
     }
@@ -105,9 +126,13 @@ impl Kernel for Native {
         let (a, b, c) = launch::operands(&self.shape, m);
         let a = a.scales_by_column();
         let [a_scales, b_scales]: [&Tensor; 2] = [&a, &b].map(|matrix| matrix.scales().expect("FP8 has scales"));
-        let (grid, values) = self.launch(tile, Operands::new(m, [a.values(), a_scales], [b.values(), b_scales], &c));
+        let to = Destination::new(&self.gemm, tile, &c.spec.name, m);
+        let operands = Operands::new(m, [a.values(), a_scales], [b.values(), b_scales], &to.output);
+        let (grid, values) = self.launch(tile, operands, to.scales.as_ref());
         let call = Call::native(self.build(tile).expect("the space admitted the tile"), grid, values);
-        Plan::new(call, launch::check(&self.shape, m, a, b, &c))
+        let mut check = launch::check(&W8a8 { n: self.gemm.shape.n, ..self.shape }, m, a, b, &c);
+        check.gated = self.gemm.shape.gated;
+        to.plan(call, check)
     }
 
     fn work(&self, batch_size: u32) -> Work {
@@ -119,7 +144,8 @@ impl Layout for Native {
     fn file_name(&self) -> FileName {
         let W8a8 { n, k, block: [block_n, block_k], output, .. } = self.shape;
         let tags = [n.to_string(), k.to_string(), format!("{block_n}x{block_k}"), output.name().to_owned()];
-        FileName::native("w8a8-block", ["N", "K", "block", "out"].into_iter().zip(tags))
+        let gate = self.gemm.shape.gated.then(|| ("gate", "silu".to_owned()));
+        FileName::native("w8a8-block", ["N", "K", "block", "out"].into_iter().zip(tags).chain(gate))
     }
 
     fn standard_batch_sizes(&self) -> Vec<u32> {

@@ -34,7 +34,10 @@ pub struct Prepared {
 impl Prepared {
     /// Compiles and loads each tile of the shape's table in `tables`, or the default tiles if it has none.
     pub fn new(runtime: &Runtime, shape: W8a8, tables: &Catalog) -> Result<Self, Error> {
-        let native = Native::new(shape, runtime.gpu(), None)?;
+        Self::of(runtime, Native::new(shape, runtime.gpu(), None)?, tables)
+    }
+
+    fn of(runtime: &Runtime, native: Native, tables: &Catalog) -> Result<Self, Error> {
         let kernels = runtime.load_table(&native, tables, |tile| native.build(tile))?;
         Ok(Self { is_tuned: runtime.has_table(&native, tables)?, native, kernels })
     }
@@ -57,11 +60,60 @@ impl Prepared {
     /// The context that prepared this is current and owns `stream`. Each address leads to device memory of the size
     /// that [`Operands`] states, which stays valid until the kernel has run.
     pub unsafe fn launch(&self, stream: Stream, operands: Operands<u64>) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(stream, operands, None) }
+    }
+
+    /// # Safety
+    /// As for `launch`, with room for the output's scales if the tile writes them.
+    unsafe fn launch_with(&self, stream: Stream, operands: Operands<u64>, c_scales: Option<u64>) -> Result<(), Error> {
         let Some((tile, kernel)) = self.kernels.lookup(operands.m).filter(|_| operands.m > 0) else { return Ok(()) };
         require_aligned(&[("a", operands.a), ("b", operands.b), ("c", operands.c)])?;
         require_words(&[("a_scales", Some(operands.a_scales)), ("b_scales", Some(operands.b_scales))])?;
-        let (grid, values) = self.native.launch(tile, operands);
+        let (grid, values) = self.native.launch(tile, operands, c_scales);
         // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
         unsafe { kernel.launch(stream, grid, values) }
+    }
+}
+
+/// An MLP's gate-and-up product with its SiLU, which leaves the input of the down product in FP8.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct Gated {
+    product: Prepared,
+    quantiser: Quantiser,
+}
+
+impl Gated {
+    /// `shape.n` counts both gate and up rows.
+    pub fn new(runtime: &Runtime, shape: W8a8, tables: &Catalog) -> Result<Self, Error> {
+        let native = Native::new(shape, runtime.gpu(), None)?.gated()?;
+        let quantiser = native.gemm.quantise().expect("a gated product is quantised").prepare(runtime)?;
+        Ok(Self { product: Prepared::of(runtime, native, tables)?, quantiser })
+    }
+
+    /// Whether the tile for so many rows leaves the quantising to a second kernel, which needs `c` in 16 bits.
+    pub fn needs_scratch(&self, m: u32) -> bool {
+        self.product.kernels.lookup(m).is_some_and(|(tile, _)| !self.product.native.gemm.shape.tile_quantises(tile))
+    }
+
+    /// `operands.c` is `[M, N / 2]` in e4m3, and `c_scales` its column-major scales.
+    ///
+    /// # Safety
+    /// As for [`Prepared::launch`]. If it is needed, `scratch` is twice the size of `c`.
+    pub unsafe fn launch(&self, stream: Stream, on: Operands<u64>, c_scales: u64, scratch: u64) -> Result<(), Error> {
+        if on.m == 0 {
+            return Ok(());
+        }
+        require_aligned(&[("c", on.c)])?;
+        require_words(&[("c_scales", Some(c_scales))])?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.needs_scratch(on.m) {
+                return self.product.launch_with(stream, on, Some(c_scales));
+            }
+            self.product.launch_with(stream, Operands { c: scratch, ..on }, None)?;
+            self.quantiser.launch(stream, on.m, scratch, on.c, c_scales, [1, on.m])
+        }
     }
 }

@@ -66,6 +66,8 @@ macro_rules! for_each_case {
 pub(crate) use for_each_case;
 
 const MOE: &str = "fused-moe --model Qwen3-30B-A3B --num-experts 24 --top-k 3 --hidden-size 4096";
+const SMALL: &str = "fused-moe --model Qwen3-30B-A3B --num-experts 5 --top-k 2 --hidden-size 640";
+const NVFP4: &str = "--set quantization_config.quant_method=modelopt --set quantization_config.quant_algo=NVFP4";
 const AWQ: &str = "--set quantization_config.quant_method=awq --set quantization_config.bits=4 \
                    --set quantization_config.group_size=64 --set quantization_config.zero_point=true";
 
@@ -81,7 +83,8 @@ pub fn release(name: &str) -> PathBuf {
 pub fn command(verb: &str, arguments: &str, save_dir: &Path) -> Command {
     let beside = std::env::current_exe().unwrap().with_file_name("tiletune");
     let mut command = Command::new(if beside.is_file() { beside } else { env!("CARGO_BIN_EXE_tiletune").into() });
-    command.args([verb, "--json"]).args(arguments.replace("MOE", MOE).replace("AWQ", AWQ).split_whitespace());
+    let arguments = arguments.replace("MOE", MOE).replace("SMALL", SMALL).replace("NVFP4", NVFP4).replace("AWQ", AWQ);
+    command.args([verb, "--json"]).args(arguments.split_whitespace());
     command.arg("--save-dir").arg(save_dir);
     command
 }

@@ -52,9 +52,9 @@ fn wins(heat: &Heat) -> bool {
     heat.rival_us - heat.own_us > heat.spread_us
 }
 
-/// A size that was not raced is taken only between two that won.
-pub fn spans(heats: &[Heat]) -> Vec<[u32; 2]> {
-    let runs = heats.split(|heat| !wins(heat));
+/// A size that was not raced is taken only between two that won. With `all_or_none`, one loss loses all.
+pub fn spans(heats: &[Heat], all_or_none: bool) -> Vec<[u32; 2]> {
+    let runs = heats.split(|heat| !wins(heat)).filter(|run| !all_or_none || run.len() == heats.len());
     runs.filter_map(|run| Some([run.first()?.batch_size, run.last()?.batch_size])).collect()
 }
 
@@ -71,6 +71,10 @@ impl Choice {
     /// Whether the engine's own kernel is never run.
     pub fn is_whole(&self) -> bool {
         self.heats.iter().all(wins)
+    }
+
+    fn takes(&self, heat: &Heat) -> bool {
+        self.spans.iter().any(|&[least, most]| (least..=most).contains(&heat.batch_size))
     }
 
     /// What is taken, in one line.
@@ -107,10 +111,11 @@ pub fn add(save_dir: &Path, choice: &Choice) -> Result<(), Error> {
     Ok(lock.replace(&path(save_dir), &text.map_err(|cause| Error::new(cause.to_string()))?)?)
 }
 
-/// Gives a report's native tasks their rivals' times, and adds one race for each family in each setting.
+/// Gives a report's native tasks their rivals' times, and adds one race for each family in each setting. A fused
+/// layer's times are of more than its task.
 pub fn add_to(report: &mut Report, choices: &[Choice]) {
     let mut groups: Vec<Vec<&Choice>> = Vec::new();
-    for choice in choices {
+    for choice in choices.iter().filter(|choice| !choice.built.is_fused()) {
         match groups.iter_mut().find(|group| (&group[0].setting, group[0].family) == (&choice.setting, choice.family)) {
             Some(group) => group.push(choice),
             None => groups.push(vec![choice]),
@@ -129,7 +134,7 @@ pub fn add_to(report: &mut Report, choices: &[Choice]) {
             for heat in &choice.heats {
                 let (total, count) = (totals.entry(heat.batch_size).or_default(), f64::from(count.unwrap_or(1)));
                 total[0] += count * heat.rival_us;
-                total[1] += count * if wins(heat) { heat.own_us } else { heat.rival_us };
+                total[1] += count * if choice.takes(heat) { heat.own_us } else { heat.rival_us };
             }
         }
         let (Some(mut task), Choice { setting, rival, most_decode, .. }) = (first, group[0]) else { continue };
@@ -159,6 +164,7 @@ mod tests {
     fn only_sizes_between_two_clear_wins_are_taken() {
         let heat = |(batch_size, own_us)| Heat { batch_size, rival_us: 10.0, own_us, spread_us: 0.5, difference: 0.0 };
         let heats = [(1, 9.0), (16, 8.0), (64, 9.6), (256, 9.0), (1024, 11.0), (4096, 5.0), (8192, 5.0)].map(heat);
-        assert_eq!(spans(&heats), [[1, 16], [256, 256], [4096, 8192]]);
+        assert_eq!(spans(&heats, false), [[1, 16], [256, 256], [4096, 8192]]);
+        assert_eq!((spans(&heats, true), spans(&heats[..2], true)), (vec![], vec![[1, 16]]));
     }
 }

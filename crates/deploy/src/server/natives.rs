@@ -5,6 +5,7 @@ use std::path::{self, Path};
 
 use tiletune_engines::Release;
 use tiletune_engines::rival::{Answer, Layer, Request};
+use tiletune_family::Definition;
 use tiletune_job::{Error, Family, Job, Task, TaskReport};
 use tiletune_planner::Planner;
 use tiletune_tunecfg::Engine;
@@ -66,26 +67,33 @@ impl Natives {
         let release = planner.machine.release(engine);
         let (mut families, mut notes) = (Vec::new(), Vec::new());
         let has = |family: Family| server_plan.tasks.iter().any(|each| each.task.family == family);
-        for family in planner.families.iter().filter(|each| has(each.name()) && !each.on_processor()) {
+        // Experts in FP4 have a native kernel and no file of the engine's.
+        let is_due =
+            |family: &&dyn Definition| has(family.name()) || family.has_experts() && engine != Engine::VllmOmni;
+        for family in planner.families.iter().filter(|each| is_due(each) && !each.on_processor()) {
             let mut job = job.with_server(|server| (server.asked, server.only) = (BTreeMap::new(), None));
             (job.family, job.engine) = (Some(family.name()), Some(Engine::Native));
             let units = match planner.lay_out(&job, false) {
                 Ok((_, units)) => units,
+                Err(_) if !has(family.name()) => continue,
                 Err(why) => {
                     notes.push(format!("{} has no native kernel for this server: {why}", family.name()));
                     continue;
                 }
             };
-            let layers = units.into_iter().filter_map(|unit| {
-                Some((family.plugin_layer(&unit[0].task, command)?, unit.into_iter().map(|each| each.task).collect()))
-            });
+            let mut layers = Vec::new();
+            for unit in units {
+                let tasks: Vec<Task> = unit.into_iter().map(|each| each.task).collect();
+                let own = [family.plugin_layer(&tasks[0], command), family.fused_layer(&tasks[0], command)];
+                layers.extend(own.into_iter().flatten().map(|layer| (layer, tasks.clone())));
+            }
             let known = Release::new(engine, release.clone());
             let batches = command.batches(&known, &gpu.name, gpu.memory_bytes, family.has_experts())?;
             let (most_decode, most_tokens) = match engine {
                 Engine::VllmOmni => (0, u32::MAX),
                 _ => (batches.decode.last().copied().unwrap_or(0), batches.largest()),
             };
-            families.push(NativeFamily { layers: layers.collect(), job, most_decode, most_tokens });
+            families.push(NativeFamily { layers, job, most_decode, most_tokens });
         }
         let setting =
             Setting { engine, release: release.unwrap_or_default(), device: gpu.name, tiletune: VERSION.into() };
@@ -141,7 +149,7 @@ impl Natives {
                 setting: self.setting.clone(),
                 layer: name,
                 rival,
-                spans: choices::spans(&heats),
+                spans: choices::spans(&heats, layer.is_all_or_none()),
                 tables,
                 cache_dir: whole(cache_dir),
                 family: tasks[0].family,

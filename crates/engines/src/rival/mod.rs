@@ -14,6 +14,7 @@ pub const SCRIPT: &[(&str, &str)] = &[
     ("worker.py", include_str!("worker.py")),
     ("side.py", include_str!("side.py")),
     ("timer.py", include_str!("timer.py")),
+    ("decoder.py", include_str!("decoder.py")),
     ("native.py", include_str!("native.py")),
     ("omni_side.py", include_str!("omni_side.py")),
     ("vllm_side.py", include_str!("vllm_side.py")),
@@ -62,6 +63,16 @@ pub enum Layer {
         n: u32,
         k: u32,
     },
+    /// A residual sum and an RMS norm, then a linear layer.
+    Normed {
+        n: u32,
+        k: u32,
+    },
+    /// The same two, then an MLP with SiLU.
+    Mlp {
+        width: u32,
+        k: u32,
+    },
     Experts {
         experts: u32,
         ranks: u32,
@@ -70,6 +81,14 @@ pub enum Layer {
         width: u32,
         gated: bool,
         quantised: bool,
+        /// Whether the weights have 4 bits.
+        #[serde(default)]
+        packed: bool,
+        /// By a config's name for it. With none it is SiLU, or squared ReLU if there is no gate.
+        #[serde(default)]
+        activation: Option<String>,
+        #[serde(default)]
+        bias: bool,
     },
     /// An expand has no `input`, and a shrink's slices have no width.
     Lora {
@@ -85,6 +104,18 @@ pub enum Layer {
         fp8: bool,
         fp16: bool,
     },
+}
+
+impl Layer {
+    /// Whether it is several of the engine's layers.
+    pub fn is_fused(&self) -> bool {
+        matches!(self, Self::Normed { .. } | Self::Mlp { .. })
+    }
+
+    /// Whether the plugin cannot fall back to the engine, and so takes it at every batch size or at none.
+    pub fn is_all_or_none(&self) -> bool {
+        self.is_fused() || matches!(self, Self::Experts { packed: true, .. })
+    }
 }
 
 #[derive(Debug, Deserialize)]

@@ -7,25 +7,39 @@ import functools
 from importlib.metadata import version
 from typing import Any
 
+import decoder
 import torch
 from side import Json, Side
 from tiletune import _gpu
 from tiletune._library import Error
 from tiletune._plugins.offer import Gate, Left, Offer
-from timer import MOST_COPIES, Runner, filled, heat, l2_bytes
+from timer import MOST_COPIES, Runner, fill, filled, heat, l2_bytes
 
 
-def copies(side: Side, layer: Json) -> list[Offer]:
-    """Enough that each has left L2 before its turn comes again."""
-    offers, before = list[Offer](), torch.cuda.memory_allocated()
-    while torch.cuda.memory_allocated() - before < 2.5 * l2_bytes() and len(offers) < MOST_COPIES:
-        found = side.offers(layer, lambda: filled(side, layer).module)
-        if not found:
-            raise Left("the engine runs this layer in a way that the plugin does not know")
-        if layer["kind"] == "experts" and layer["quantised"] != ("FP8" in found[0].layer):
-            raise Left("the model has experts in two formats, and the engine built the other")
-        offers.append(found[0])
-    return offers
+def offer_of(side: Side, layer: Json) -> tuple[Any, Any]:
+    """A new copy of a layer, with random weights. For experts, the first is what was built."""
+    if layer.get("packed"):
+        built: Any = side.build(layer)
+        fill(built.module, layer)
+        with torch.device("cuda"):
+            found = [offer.for_trial() for offer in built.packed_offers()]
+    else:
+        built = filled(side, layer) if layer["kind"] == "experts" else None
+        found = side.offers(layer, lambda: built.module if built else decoder.build(side, layer))
+    if not found:
+        raise Left("the engine runs this layer in a way that the plugin does not know")
+    if layer["kind"] == "experts" and layer["quantised"] != found[0].is_quantised:
+        raise Left("the model has experts in two formats, and the engine built the other")
+    return built, found[0]
+
+
+def copies(side: Side, layer: Json) -> list[tuple[Any, Offer]]:
+    """Enough that each has left L2 before its turn comes again. A copy of 4-bit experts holds both sides' weights."""
+    made, before = list[tuple[Any, Offer]](), torch.cuda.memory_allocated()
+    enough = (5 if layer.get("packed") else 2.5) * l2_bytes()
+    while torch.cuda.memory_allocated() - before < enough and len(made) < MOST_COPIES:
+        made.append(offer_of(side, layer))
+    return made
 
 
 def call(offers: list[Offer], inputs: list[Any], turn: int) -> Any:
@@ -38,7 +52,7 @@ def race(side: Side, layer: Json, batches: list[Any], tables: str, cache_dir: st
     _gpu.folders.tables, _gpu.folders.cache = tables, cache_dir
     with side.in_force(), contextlib.ExitStack() as hooks:
         try:
-            offers, gate, heats = copies(side, layer), Gate(), []
+            offers, gate, heats = [offer for _, offer in copies(side, layer)], Gate(), []
             first = offers[0]
             for tokens, turns in batches:
                 difference = first.difference([tokens])

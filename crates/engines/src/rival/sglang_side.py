@@ -14,6 +14,8 @@ from sglang.srt import runtime_context
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.configs.model_config import ModelConfig
 from sglang.srt.distributed.parallel_state import init_distributed_environment, initialize_model_parallel
+from sglang.srt.layers.activation import SiluAndMul
+from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import ReplicatedLinear
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.topk import TopK
@@ -25,6 +27,12 @@ from side import EXPERTS, Built, Json, Side, holders
 
 # The adapters that a server keeps on the GPU by default.
 USUAL_POOL = 8
+ACTIVATIONS: dict[str, Json] = {
+    "relu2": {"activation": "relu2", "is_gated": False},
+    "gelu_tanh": {"activation": "gelu"},
+    "clamped silu": {"swiglu_limit": 10},
+    "swigluoai": {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0},
+}
 
 
 @functools.cache
@@ -36,6 +44,8 @@ def start_one_rank() -> None:
 
 
 class SglangSide(Side):
+    norm, silu = RMSNorm, SiluAndMul
+
     def __init__(self, model: str, flags: list[str]) -> None:
         super().__init__(model, flags)
         self.arguments = prepare_server_args(["--model-path", model, *flags])
@@ -65,7 +75,9 @@ class SglangSide(Side):
         kernel = {"name": name, "reads_file": name == "triton"}
         return Built(layer, kernel, lambda x, _: layer.quant_method.apply(layer, x))
 
-    def experts(self, experts: int, ranks: int, top_k: int, hidden: int, width: int, gated: bool) -> Built:
+    def experts(
+        self, experts: int, ranks: int, top_k: int, hidden: int, width: int, activation: str, bias: bool
+    ) -> Built:
         with runtime_context.get_parallel().override(moe_ep_size=ranks, moe_ep_rank=0):
             layer = FusedMoE(
                 num_experts=experts * ranks,
@@ -76,9 +88,9 @@ class SglangSide(Side):
                 params_dtype=self.dtype,
                 quant_config=self.quantization,
                 prefix=EXPERTS.format(2),
-                activation="silu" if gated else "relu2",
-                is_gated=gated,
+                with_bias=bias,
                 inplace=False,
+                **ACTIVATIONS.get(activation, {"activation": activation}),
             )
         choose = TopK(top_k, layer_id=2, quant_config=self.quantization)
         runner = dict(holders(layer)).get("runner")
@@ -89,7 +101,12 @@ class SglangSide(Side):
             # Some kernels free their input, so they get a view of their own.
             return layer(x.view(x.shape), choose(x, logits))
 
-        return Built(layer, {"name": name, "reads_file": name == "triton"}, forward)
+        def packed_offers() -> Any:
+            from tiletune._plugins import in_sglang
+
+            return in_sglang.packed_offers(layer)
+
+        return Built(layer, {"name": name, "reads_file": name == "triton"}, forward, packed_offers)
 
     def offers(self, layer: Json, build: Callable[[], Any]) -> list[Any]:
         from tiletune._plugins.in_sglang import offers

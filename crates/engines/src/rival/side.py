@@ -6,7 +6,7 @@ import abc
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -26,10 +26,15 @@ class Built:
     kernel: Json
     # From activations and router logits to the output.
     forward: Callable[[Any, Any], Any]
+    # The plugin's offers for it as 4-bit experts.
+    packed_offers: Callable[[], Iterable[Any]] = list
 
 
 class Side(abc.ABC):
     dtype: Any
+    # The engine's classes of the RMS norm, which takes its width, and of SiLU with its gate.
+    norm: Callable[[int], Any]
+    silu: Callable[[], Any]
 
     def __init__(self, model: str, flags: list[str]) -> None:
         self.model, self.flags = model, flags
@@ -45,7 +50,9 @@ class Side(abc.ABC):
     def linear(self, n: int, k: int, prefix: str) -> Built: ...
 
     @abc.abstractmethod
-    def experts(self, experts: int, ranks: int, top_k: int, hidden: int, width: int, gated: bool) -> Built:
+    def experts(
+        self, experts: int, ranks: int, top_k: int, hidden: int, width: int, activation: str, bias: bool
+    ) -> Built:
         """The first rank's `experts`, of as many on each of `ranks`."""
 
     @abc.abstractmethod
@@ -53,12 +60,13 @@ class Side(abc.ABC):
         """What the plugin makes of a new copy of a layer. `build` gives the engine's module, with random weights."""
 
     def build(self, layer: Json) -> Built:
-        sizes = {name: size for name, size in layer.items() if name not in ("kind", "quantised")}
         with torch.device("cuda"):
             if layer["kind"] == "experts":
-                return self.experts(**sizes)
+                sizes = {name: layer[name] for name in ("experts", "ranks", "top_k", "hidden", "width")}
+                activation = layer.get("activation") or ("silu" if layer["gated"] else "relu2")
+                return self.experts(**sizes, activation=activation, bias=layer.get("bias", False))
             for prefix in LINEARS:
-                built = self.linear(prefix=prefix, **sizes)
+                built = self.linear(layer["n"], layer["k"], prefix)
                 if any(weight.dtype == torch.float8_e4m3fn for weight in built.module.parameters()):
                     return built
         raise LookupError("the engine does not load this model's linear layers as FP8")

@@ -20,6 +20,8 @@ ROUNDS, MOST_ROUNDS, STEADY_SPREAD = 7, 21, 0.01
 WARM_UP_BELOW_US, RESTS_ABOVE_US, LONGEST_REST_S = 300, 150, 0.02
 # The spread of the experts' log popularity, and how many routings take turns.
 SKEW, ROUTINGS = 0.3, 16
+# For MXFP4's scales, and for NVFP4's beside a factor of 2^-7.
+SCALE_POWERS = {torch.uint8: -2, torch.float8_e4m3fn: 5}
 
 
 def l2_bytes() -> int:
@@ -35,27 +37,35 @@ def numbers(name: str) -> Any:
     return torch.Generator("cuda").manual_seed(zlib.crc32(name.encode()))
 
 
-def fill(module: Any, k: int) -> None:
+def fill(module: Any, layer: Json) -> None:
     """Random weights, the same on each side, that give outputs of about the inputs' size."""
+    k, is_packed = layer.get("k") or layer["hidden"], layer.get("packed")
     for name, weight in module.named_parameters():
         data, generator = weight.data, numbers(name)
         if "input_scale" in name:
             data.fill_(2.0**-4)
+        elif "g_idx" in name or "shape" in name:
+            data.zero_()
+        elif "scale_2" in name or "global_scale" in name:
+            data.fill_(2.0 ** (-7 if "scale_2" in name else 7))
         elif "scale" in name:
             # Powers of two, which an engine that requantises for DeepGEMM keeps as they are.
-            powers = torch.randint(0, 2, data.shape, device="cuda", generator=generator) - 6 - k.bit_length() // 2
-            data.copy_(torch.exp2(powers.float()))
+            powers = torch.randint(0, 2, data.shape, device="cuda", generator=generator) - k.bit_length() // 2
+            powers += SCALE_POWERS.get(data.dtype, -3) if is_packed else -6
+            data.copy_(powers + 127 if data.dtype == torch.uint8 else torch.exp2(powers.float()))
         elif data.is_floating_point():
             for part in data.view(-1).split(1 << 26):
                 normal = torch.randn(part.shape, device="cuda", dtype=torch.float32, generator=generator)
                 part.copy_((64 * normal).clamp(-448, 448) if data.element_size() == 1 else normal * k**-0.5)
         else:
             data.view(-1).view(torch.uint8).random_(generator=generator)
+            if is_packed and name.startswith("w2_") and data.element_size() == 1:
+                data[..., layer["width"] // 2 :] = 0  # The engine's padding.
 
 
 def filled(side: Side, layer: Json) -> Built:
     built = side.build(layer)
-    fill(built.module, layer.get("k") or layer["hidden"])
+    fill(built.module, layer)
     with torch.device("cuda"):
         built.module.quant_method.process_weights_after_loading(built.module)
     return built
@@ -136,29 +146,38 @@ def routing(layer: Json, tokens: int, turn: int) -> Any:
     return SKEW * torch.randn(experts, device="cuda", generator=generator) - waits.log()
 
 
-def race(entrants: list[Entrant], layer: Json, tokens: int, turns: int) -> Json:
-    shape, dtype = (tokens, layer.get("k") or layer["hidden"]), entrants[0].side.dtype
-    x = torch.randn(shape, device="cuda", dtype=dtype, generator=numbers("x"))
+def inputs(layer: Json, tokens: int, turns: int, dtype: Any) -> tuple[Any, list[Any]]:
+    """The activations, and the router's logits for each turn."""
+    x = torch.randn((tokens, layer.get("k") or layer["hidden"]), device="cuda", dtype=dtype, generator=numbers("x"))
     routed = layer["kind"] == "experts"
-    routings = [routing(layer, tokens, turn).to(dtype) if routed else None for turn in range(min(turns, ROUTINGS))]
+    return x, [routing(layer, tokens, turn).to(dtype) if routed else None for turn in range(min(turns, ROUTINGS))]
+
+
+def race(entrants: list[Entrant], layer: Json, tokens: int, turns: int) -> Json:
+    x, routings = inputs(layer, tokens, turns, entrants[0].side.dtype)
     runners = [entrant.on(x, routings) for entrant in entrants]
     rival, own = (runner.first_output().float() for runner in runners)
     difference = ((own - rival).norm() / rival.norm().clamp(min=1e-30)).nan_to_num(1e9, 1e9)
     return heat(runners, tokens, turns) | {"difference": float(difference)}
 
 
-def heat(runners: list[Runner], tokens: int, turns: int) -> Json:
-    """The first runner is the rival."""
+def take_turns(runners: list[Runner], turns: int) -> list[Sampler]:
     for runner in runners:
         runner.first_output()
     short = [runner.graph(1, False).sample() < WARM_UP_BELOW_US for runner in runners]
-    rival, own = samplers = [runner.graph(turns, warm) for runner, warm in zip(runners, short)]
+    samplers = [runner.graph(turns, warm) for runner, warm in zip(runners, short)]
     order = random.Random(0)
     for done in range(MOST_ROUNDS):
         if done >= ROUNDS and all(each.spread() <= STEADY_SPREAD * each.median() for each in samplers):
             break
         for sampler in order.sample(samplers, len(samplers)):
             sampler.sample()
+    return samplers
+
+
+def heat(runners: list[Runner], tokens: int, turns: int) -> Json:
+    """The first runner is the rival."""
+    rival, own = take_turns(runners, turns)
     return {
         "batch_size": tokens,
         "rival_us": rival.median(),

@@ -16,7 +16,9 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed.parallel_state import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe import layer as moe
+from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -24,6 +26,7 @@ from vllm.v1.worker.workspace import init_workspace_manager
 
 # vLLM refuses two expert layers of one name.
 LAYERS = itertools.count(2)
+ACTIVATIONS: dict[str, Json] = {"relu2": {"activation": "relu2_no_mul"}, "clamped silu": {"swiglu_limit": 10.0}}
 
 
 @functools.cache
@@ -36,6 +39,8 @@ def start_one_rank() -> None:
 
 
 class VllmSide(Side):
+    norm, silu = RMSNorm, SiluAndMul
+
     def __init__(self, model: str, flags: list[str]) -> None:
         super().__init__(model, flags)
         # In eager mode vLLM takes its own quantisers, as a compiled server does for block FP8.
@@ -59,7 +64,9 @@ class VllmSide(Side):
         kernel = {"name": name, "reads_file": name.startswith("Triton")}
         return Built(layer, kernel, lambda x, _: layer.quant_method.apply(layer, x))
 
-    def experts(self, experts: int, ranks: int, top_k: int, hidden: int, width: int, gated: bool) -> Built:
+    def experts(
+        self, experts: int, ranks: int, top_k: int, hidden: int, width: int, activation: str, bias: bool
+    ) -> Built:
         prefix = EXPERTS.format(next(LAYERS))
         runner = (getattr(moe, "FusedMoEFactory", None) or moe.FusedMoE)(
             num_experts=experts * ranks,
@@ -70,7 +77,8 @@ class VllmSide(Side):
             quant_config=self.config.quant_config,
             tp_size=ranks,
             prefix=prefix,
-            activation="silu" if gated else "relu2_no_mul",
+            has_bias=bias,
+            **ACTIVATIONS.get(activation, {"activation": activation}),
         )
         # The config would keep every layer's weights alive.
         self.config.compilation_config.static_forward_context.pop(prefix, None)
@@ -81,9 +89,14 @@ class VllmSide(Side):
 
         def forward(x: Any, logits: Any) -> Any:
             layer._ensure_moe_quant_config_init()
-            return runner._apply_quant_method(x, logits, None)[1]
+            return runner._apply_quant_method(runner._maybe_pad_hidden_states(None, x)[0], logits, None)[1][:, :hidden]
 
-        return Built(layer, {"name": name, "reads_file": name == "TRITON"}, forward)
+        def packed_offers() -> Any:
+            from tiletune._plugins import in_vllm
+
+            return in_vllm.packed_offers(runner, self.config)
+
+        return Built(layer, {"name": name, "reads_file": name == "TRITON"}, forward, packed_offers)
 
     def offers(self, layer: Json, build: Callable[[], Any]) -> list[Any]:
         from tiletune._plugins.in_vllm import offers

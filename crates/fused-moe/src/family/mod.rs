@@ -110,6 +110,9 @@ impl Definition for MoeFamily {
             width: size("width")?,
             gated: task.shape.get("gated")?.as_bool()?,
             quantised: !word(task, "dtype").is_empty(),
+            packed: matches!(word(task, "dtype"), "int4_w4a16" | "mxfp4" | "nvfp4"),
+            activation: task.shape.get("activation").and_then(Value::as_str).map(str::to_owned),
+            bias: task.shape.contains_key("bias") && task.shape["bias"] == true,
         })
     }
 
@@ -134,7 +137,7 @@ impl Definition for MoeFamily {
         if is_expert_parallel(task) {
             name += &tags(task, &[("of", "global_experts")]);
         }
-        if word(task, "dtype").contains('_') {
+        if !word(task, "dtype").is_empty() {
             name += &format!("_{}", word(task, "dtype"));
         }
         if let Some(Value::Array(block)) = task.shape.get("block_shape") {
@@ -154,6 +157,11 @@ impl Definition for MoeFamily {
         layer.weights = match recording.tag("bn").zip(recording.tag("bk")) {
             Some((n, k)) => Weights::Fp8(Scaling::Block([n, k])),
             None if recording.says("w8a8") => Weights::Fp8(Scaling::Tensor),
+            None if recording.says("mxfp4") => Weights::Mxfp4,
+            None if recording.says("nvfp4") => Weights::Nvfp4,
+            None if recording.says("w4a16") && recording.is_native() => {
+                Weights::Grouped { bits: 4, group: 32, zero_points: false }
+            }
             None if recording.says("w8a16") || recording.says("w4a16") => Weights::Int8Only,
             None => Weights::Plain,
         };

@@ -2,11 +2,11 @@
 
 use tiletune_family::shapes::{self, MoeLayer, QuantFormat, Scales};
 use tiletune_family::{
-    Backend, Companion, Draft, Error, Family, GpuTask, MOST_OUTPUTS, NATIVE_BUDGET, Scope, Units, beyond_native, json,
+    Backend, Companion, Draft, Error, Family, GpuTask, MOST_OUTPUTS, NATIVE_BUDGET, Scope, Units, json,
 };
 use tiletune_tunecfg::{Engine, FileName, Layout, Table};
 
-use crate::{FusedMoe, Layer, Native, Scaling, Weights};
+use crate::{Activation, FusedMoe, Layer, Native, Scaling, Weights};
 
 const WORKLOAD: &str = "the two products together";
 const BUDGET: usize = 96;
@@ -59,19 +59,54 @@ fn layer(scope: &Scope, moe: &MoeLayer) -> Result<Result<Layer, String>, Error> 
     (layer.global_experts, layer.fused_shared) = (moe.global_experts, moe.fused_shared);
     (layer.gated, layer.renormalise, layer.dtype) = (moe.gated, moe.renormalize, scope.activations()?);
     let stored = moe.quantization.as_ref().map(|stored| &stored.format);
-    let reason = match (stored, beyond_native(moe).filter(|_| scope.engine == Engine::Native)) {
-        (Some(format @ (QuantFormat::Other(_) | QuantFormat::Fp8W8a16)), _) => Some(format!(
-            "experts in {format} run on kernels that read no tuned file; --dtype bf16 plans for a 16-bit copy"
-        )),
-        (_, Some(reason)) => Some(format!("the native kernel cannot run these experts: {reason}")),
-        (Some(QuantFormat::Fp8W8a8), _) => scope.without_fp8(),
+    let is_native = scope.engine == Engine::Native;
+    let fp4 = match stored {
+        Some(QuantFormat::Other(name)) if is_native && name == "mxfp4" => Some(Weights::Mxfp4),
+        Some(QuantFormat::Other(name)) if is_native && name == "nvfp4" => Some(Weights::Nvfp4),
         _ => None,
     };
-    if let Some(reason) = reason {
+    if let Some(format @ (QuantFormat::Other(_) | QuantFormat::Fp8W8a16)) = stored.filter(|_| fp4.is_none()) {
+        return Ok(Err(format!(
+            "experts in {format} run on kernels that read no tuned file; --dtype bf16 plans for a 16-bit copy"
+        )));
+    }
+    if let Some(reason) = scope.without_fp8().filter(|_| stored == Some(&QuantFormat::Fp8W8a8)) {
         return Ok(Err(reason));
     }
-    layer.weights = weights(moe)?;
+    if is_native {
+        let Some(activation) = activation(&moe.activation, moe.gated) else {
+            let gate = if moe.gated { "" } else { " with no gate" };
+            return Ok(Err(format!("the native kernel cannot run these experts: they use {}{gate}", moe.activation)));
+        };
+        (layer.activation, layer.bias) = (activation, moe.bias);
+    }
+    layer.weights = fp4.map_or_else(|| weights(moe), Ok)?;
     Ok(Ok(layer))
+}
+
+/// By the configs' names. A clamp's numbers cost no time, and so are no part of a table.
+fn activation(name: &str, gated: bool) -> Option<Activation> {
+    Some(match (name, gated) {
+        ("silu", true) => Activation::Silu,
+        ("gelu", true) => Activation::Gelu,
+        ("gelu_tanh" | "gelu_pytorch_tanh" | "gelu_new", true) => Activation::GeluTanh,
+        ("clamped silu", true) => Activation::ClampedSwiglu { limit: 7.0, alpha: 1.0, beta: 0.0 },
+        ("swigluoai", true) => Activation::ClampedSwiglu { limit: 7.0, alpha: 1.702, beta: 1.0 },
+        ("relu2" | "relu_squared" | "squared_relu" | "squared-relu", false) => Activation::ReluSquared,
+        _ => return None,
+    })
+}
+
+/// The name that [`activation`] takes.
+fn activation_name(activation: Activation) -> &'static str {
+    match activation {
+        Activation::Gelu => "gelu",
+        Activation::GeluTanh => "gelu_tanh",
+        Activation::ClampedSwiglu { beta: 0.0, .. } => "clamped silu",
+        Activation::ClampedSwiglu { .. } => "swigluoai",
+        Activation::ReluSquared => "relu2",
+        _ => "silu",
+    }
 }
 
 /// A layer's tasks. vLLM reads a `_down` file only for experts that use SiLU.
@@ -104,9 +139,10 @@ fn native_unit(scope: &Scope, count: Option<u32>, layer: &Layer) -> Result<Vec<D
     let down = up.down_file();
     let pair = |kernel: Native, other: Option<&Table>| Ok(kernel.beside(other.map(Table::to_typed).transpose()?));
     let path = scope.job.gpu_path.map(|path| format!(", the {path} path")).unwrap_or_default();
+    let between = if up.times_quantiser() { ", with the quantising between them" } else { "" };
     let draft = |(name, kernel, down)| {
         let backend = Box::new(GpuTask {
-            workload: format!("{WORKLOAD}{path}"),
+            workload: format!("{WORKLOAD}{between}{path}"),
             companion: Some(Companion { name, leads: down, pair }),
             ..GpuTask::new(kernel, NATIVE_BUDGET)
         });
@@ -134,9 +170,10 @@ fn described(scope: &Scope, count: Option<u32>, layer: &Layer, down: bool, backe
         unreachable!("a fused MoE task has a fused MoE name")
     };
     let quantised = layer.weights != Weights::Plain;
+    let is_fp4 = matches!(layer.weights, Weights::Mxfp4 | Weights::Nvfp4);
     // SGLang's names count an int4 layer's packed bytes.
     let packed = scope.engine == Engine::Sglang && matches!(layer.weights, Weights::Grouped { bits: 4, .. });
-    let shape = json!({
+    let mut shape = json!({
         "E": layer.experts,
         "N": if packed { layer.width / 2 } else { layer.width },
         "width": layer.width,
@@ -145,13 +182,16 @@ fn described(scope: &Scope, count: Option<u32>, layer: &Layer, down: bool, backe
         "global_experts": layer.global_experts,
         "fused_shared": layer.fused_shared,
         "gated": layer.gated,
-        "dtype": quantised.then(|| dtype.as_str()),
+        "dtype": quantised.then(|| if is_fp4 { layer.weights.to_string() } else { dtype.as_str().to_owned() }),
         "block_shape": block_shape,
         "per_channel_quant": per_channel,
         "weights": layer.weights.to_string(),
         "out_dtype": layer.dtype.name(),
         "down": down,
     });
+    if layer.activation != Activation::Silu || layer.bias {
+        (shape["activation"], shape["bias"]) = (activation_name(layer.activation).into(), layer.bias.into());
+    }
     let types = if quantised { layer.weights.to_string() } else { layer.dtype.name().to_owned() };
     let part = match (scope.engine, down) {
         (Engine::Native, false) => ", up",

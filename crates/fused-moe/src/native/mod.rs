@@ -6,6 +6,9 @@ mod plan;
 #[cfg(feature = "cuda")]
 mod prepared;
 mod product;
+mod repack;
+#[cfg(feature = "cuda")]
+mod repacker;
 #[cfg(feature = "cuda")]
 mod workspace;
 
@@ -14,9 +17,12 @@ use std::sync::Arc;
 #[cfg(feature = "cuda")]
 pub use prepared::{Experts, Operands, Prepared, Routing};
 use product::Product;
+pub use repack::{Order, Stored};
+#[cfg(feature = "cuda")]
+pub use repacker::Repacker;
 use tiletune_launch::native::Build;
 use tiletune_launch::{Dtype, Kernel, Plan, Source, Target, Work};
-use tiletune_space::{Estimate, GpuLimits, NativePath, NativeTile, Rejection, Space};
+use tiletune_space::{Estimate, GpuLimits, NativePath, NativeTile, Packing, Rejection, Space};
 use tiletune_tunecfg::{Entry, FileName, Layout, STANDARD_BATCH_SIZES, Table};
 
 use crate::routing::Routings;
@@ -44,8 +50,8 @@ impl Native {
     /// Why the kernels cannot run this layer.
     pub fn new(layer: Layer, gpu: &GpuLimits, path: Option<NativePath>, seed: u64) -> Result<Self, Rejection> {
         let rule = Rejection::unless;
-        rule(layer.gated, "it computes silu(gate) * up, and these experts have no gate")?;
-        rule(matches!(layer.weights, Weights::Plain | Weights::Fp8(_)), "its weights are 16-bit or FP8")?;
+        let is_known = layer.weights == Weights::Plain || layer.weights.is_fp8() || layer.weights.packing().is_some();
+        rule(is_known, "its weights are 16-bit, FP8 or 4-bit")?;
         rule(matches!(layer.dtype, Dtype::Bf16 | Dtype::F16), "its activations are bfloat16 or float16")?;
         around::supported(&layer)?;
         let products = [Product::new(&layer, false, gpu, path)?, Product::new(&layer, true, gpu, path)?];
@@ -70,6 +76,12 @@ impl Native {
     /// The kernels that route before the products and add up after them. They have nothing to tune.
     pub fn other_kernels(&self) -> [(Source, Build); 2] {
         [around::route(&self.layer), around::sum(&self.layer)]
+    }
+
+    /// Whether its times include the quantising of the up product's output, since some tiles do that themselves.
+    #[cfg(feature = "family")]
+    pub(crate) fn times_quantiser(&self) -> bool {
+        self.products[0].gemm.shape.is_quantised_next
     }
 
     fn own(&self) -> &Product {
@@ -119,6 +131,10 @@ impl Layout for Native {
             Scaling::Channel => "channel".to_owned(),
             Scaling::Block([n, k]) => format!("{n}x{k}"),
         });
+        let packed = layer.weights.packing().map(|packing| match packing {
+            Packing::Int4 { group, zero_points } => format!("int4x{group}{}", if zero_points { "z" } else { "" }),
+            _ => layer.weights.to_string(),
+        });
         let tags = [
             ("E", Some(layer.experts.to_string())),
             ("N", Some(layer.width.to_string())),
@@ -126,6 +142,8 @@ impl Layout for Native {
             ("top_k", Some(layer.top_k.to_string())),
             ("among", layer.is_expert_parallel().then(|| layer.global_experts.to_string())),
             ("fp8", scales),
+            ("weights", packed),
+            ("gate", (!layer.gated).then(|| "none".into())),
             ("out", Some(layer.dtype.name().to_owned())),
             ("product", Some(self.own().name().to_owned())),
         ];
@@ -143,14 +161,24 @@ impl Layout for Native {
 
 #[cfg(test)]
 mod tests {
+    use tiletune_launch::Activation;
+
     use super::*;
 
     #[test]
     fn a_layer_that_cannot_run_is_refused_with_the_reason() {
         let plain = || Layer::new(8, 2, 256, 128);
+        let clamp = |limit| Activation::ClampedSwiglu { limit, alpha: 1.0, beta: 0.0 };
+        let int4 = |group| Weights::Grouped { bits: 4, group, zero_points: false };
         for (layer, reason) in [
             (Layer { gated: false, ..plain() }, "no gate"),
-            (Layer { weights: Weights::Int8Only, ..plain() }, "16-bit or FP8"),
+            (Layer { weights: Weights::Int8Only, ..plain() }, "16-bit, FP8 or 4-bit"),
+            (Layer { activation: Activation::ReluSquared, ..plain() }, "no gate"),
+            (Layer { activation: clamp(f32::NAN), ..plain() }, "finite"),
+            (Layer { activation: clamp(0.0), ..plain() }, "above 0"),
+            (Layer { weights: int4(256), ..plain() }, "do not divide 128"),
+            (Layer { weights: int4(16), ..plain() }, "no multiple of 32"),
+            (Layer { weights: int4(0), ..plain() }, "groups of 0"),
             (Layer { width: 100, ..plain() }, "multiple of 8"),
             (Layer { width: 192, weights: Weights::Fp8(Scaling::Block([128, 128])), ..plain() }, "gate and up"),
             (Layer { top_k: 9, ..plain() }, "top-k"),

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use tiletune_launch::{Call, Check, Dtype, Matrix, Piece, Plan, Tensor};
+use tiletune_launch::native::Destination;
+use tiletune_launch::{Call, Check, Dtype, Formula, Matrix, Piece, Plan, Tensor};
 use tiletune_space::NativeTile;
 
 use super::product::{Buffers, Product};
+use super::repack::{self, Order, Repack, Stored};
 use crate::routing::{self, Routing, Routings};
 use crate::{Scaling, data};
 
@@ -32,10 +34,23 @@ fn tile_table(routing: &Routing, tile_rows: u32) -> Vec<i32> {
     table.into_iter().flatten().map(u32::cast_signed).collect()
 }
 
+/// The weights that a product reads, and what makes them from a checkpoint's.
+fn repacked(repack: Repack, weights: &Matrix) -> (Tensor, Formula) {
+    let packed = Tensor::prepared(format!("{} packed", weights.values().spec.name), repack.packed_bytes).cold();
+    let scales = weights.scales().expect("4-bit weights have scales");
+    let mut stored = Stored::new(Order::Rows, weights.values().clone(), scales.clone());
+    (stored.zero_points, stored.factors) = (weights.zeros().cloned(), weights.factors.clone());
+    let values = repack::values(stored, packed.clone()).into();
+    (packed, Formula { source: repack::SOURCE, build: repack.build, grid: repack.grid, values })
+}
+
 pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &NativeTile) -> Plan {
     let (layer, down, shape) = (&product.layer, product.down, product.gemm.shape);
     let (rows, tile_rows, top_k) = (tokens * layer.top_k, tile.cluster_rows(), layer.top_k);
-    let (mut input, weights) = data::operands(layer, down, tokens, shape.scale_block);
+    let (mut input, weights) = data::stored(layer, down, tokens, shape.scale_block, true);
+    let (packed, preparation) = Repack::new(&product.gemm, layer.experts).map(|own| repacked(own, &weights)).unzip();
+    let weights = if packed.is_some() { weights } else { weights.cold() };
+    let weights = if layer.bias { weights.each_biased(layer.dtype, layer.experts) } else { weights };
     if layer.weights.scaling() == Some(Scaling::Tensor) {
         // The layer quantises row by row, whatever the weights' scales.
         let name = format!("{} input", product.name());
@@ -43,7 +58,7 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
     }
     let input = if down { input.scales_by_column() } else { input };
     let name = format!("{} output", product.name());
-    let output = Tensor::output(&name, layer.dtype, u64::from(rows) * u64::from(shape.n));
+    let to = Destination::new(&product.gemm, tile, &name, rows);
     let list = |name: String, make: fn(&Routing, u32) -> Vec<i32>| {
         let routings = routings.clone();
         Tensor::indices(name, Dtype::I32, move || routings.at(tokens).iter().map(|one| make(one, tile_rows)).collect())
@@ -55,9 +70,11 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
     let buffers = Buffers {
         input: input.values(),
         input_scales: input.scales(),
-        weights: weights.values(),
+        weights: packed.as_ref().unwrap_or(weights.values()),
         weight_scales: weights.scales(),
-        output: &output,
+        bias: weights.bias(),
+        output: &to.output,
+        output_scales: to.scales.as_ref(),
         tiles: &tiles,
         slots: &slots,
         router: &router,
@@ -76,9 +93,13 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
         };
         segments(&routings.at(tokens)[0]).map(piece).collect()
     };
-    let mut check = Check::new(format!("{name} of {tokens}"), &output, [rows, shape.n], input, vec![weights], pieces);
-    (check.gated, check.row_factors, check.places) = (!down, down.then_some(router), down.then_some(slots));
-    Plan::new(call, check)
+    let mut check =
+        Check::new(format!("{name} of {tokens}"), &to.output, [rows, shape.n], input, vec![weights], pieces);
+    (check.gated, check.activation) = (shape.gated, (!down).then_some(layer.activation));
+    (check.row_factors, check.places) = (down.then_some(router), down.then_some(slots));
+    let mut plan = to.plan(call, check);
+    plan.preparations.extend(preparation);
+    plan
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The whole layer for a Rust engine: prepared once, then launched on the engine's stream and memory.
 #![allow(unsafe_code, reason = "launches on a caller's pointers")]
 
-use tiletune_launch::native::{Loaded, Quantise, Quantiser, Runtime, Stream, Value, require_aligned};
+use tiletune_launch::native::{Loaded, Quantise, Quantiser, Runtime, Stream, Value, require, require_aligned};
 use tiletune_launch::{Dtype, Error};
 use tiletune_space::NativeTile;
 use tiletune_tunecfg::{Catalog, Table};
@@ -9,7 +9,7 @@ use tiletune_tunecfg::{Catalog, Table};
 use super::product::{Buffers, Product};
 use super::workspace::Workspace;
 use super::{Native, around};
-use crate::{Layer, Weights};
+use crate::Layer;
 
 /// The most tokens times top-k, and that times a row's width. They keep every index and grid within 32 bits.
 const MOST_SLOTS: u64 = 1 << 24;
@@ -86,12 +86,15 @@ pub enum Routing {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Experts {
-    /// `[experts, 2 * width, hidden]`: each expert's gate rows, then its up rows.
+    /// `[experts, 2 * width, hidden]`: each expert's gate rows, then its up rows; with no gate, only `width` rows. For
+    /// 4-bit weights, this and `down` are what a [`Repacker`](crate::Repacker) wrote.
     pub gate_up: u64,
     /// `[experts, hidden, width]`.
     pub down: u64,
     /// FP8 only: the fp32 scales of the two, one for each expert, weight row or block, row-major.
     pub scales: Option<[u64; 2]>,
+    /// Only for a layer with a bias: one value of its 16-bit type for each row of the two, in the same order.
+    pub biases: Option<[u64; 2]>,
     /// The number of this rank's first expert among those of all ranks. The others follow it.
     pub first: u32,
 }
@@ -104,9 +107,9 @@ impl Operands {
 }
 
 impl Experts {
-    /// With no scales, from expert 0.
+    /// With no scales or biases, from expert 0.
     pub fn new(gate_up: u64, down: u64) -> Self {
-        Self { gate_up, down, scales: None, first: 0 }
+        Self { gate_up, down, scales: None, biases: None, first: 0 }
     }
 }
 
@@ -118,7 +121,7 @@ impl Prepared {
         let [route, sum] = native.other_kernels().map(|(source, build)| runtime.load(source, [build]));
         let quantiser = |product: &Product| {
             let prepare = || Quantise::new(layer.dtype, product.gemm.shape.k, product.scale_depth())?.prepare(runtime);
-            (layer.weights != Weights::Plain).then(prepare).transpose()
+            layer.weights.is_fp8().then(prepare).transpose()
         };
         let load = |task: &Native| runtime.load_table(task, tables, |tile| task.own().build(tile));
         let (quantisers, kernels) = ([quantiser(up)?, quantiser(down)?], [load(&native)?, load(&native.down_file())?]);
@@ -161,9 +164,11 @@ impl Prepared {
         }
 
         let stages = [(up, operands.input, experts.gate_up), (down, space.outputs[0], experts.down)];
+        let fused = products[0].gemm.shape.tile_quantises(&up.0).then_some(space.quantised[1]);
         for (index, ((tile, kernel), input, weights)) in stages.into_iter().enumerate() {
             let (product, [quantised, scales]) = (&products[index], space.quantised[index]);
-            if let Some(quantiser) = &self.quantisers[index] {
+            let written = fused.filter(|_| !product.down);
+            if let Some(quantiser) = self.quantisers[index].as_ref().filter(|_| !product.down || fused.is_none()) {
                 let (rows, strides) = (product.input_rows(tokens), product.scale_strides(tokens));
                 // SAFETY: the input has these rows, and the workspace has room for them and their scales.
                 unsafe { quantiser.launch(stream, rows, input, quantised, scales, strides) }?;
@@ -173,7 +178,9 @@ impl Prepared {
                 input_scales: experts.scales.map(|_| scales),
                 weights,
                 weight_scales: experts.scales.map(|scales| scales[index]),
-                output: space.outputs[index],
+                bias: experts.biases.map(|biases| biases[index]),
+                output: written.map_or(space.outputs[index], |[values, _]| values),
+                output_scales: written.map(|[_, scales]| scales),
                 tiles: space.tiles[index],
                 slots: space.slots,
                 router: space.router,
@@ -194,20 +201,26 @@ impl Prepared {
     /// Refuses a launch before any of it is enqueued.
     fn check(&self, operands: &Operands) -> Result<(), Error> {
         let (layer, experts) = (&self.native.layer, &operands.experts);
-        let rule = |holds: bool, reason: &str| if holds { Ok(()) } else { Err(Error::Argument(reason.into())) };
         let slots = u64::from(operands.tokens) * u64::from(layer.top_k);
         let fits = slots <= MOST_SLOTS && slots * u64::from(layer.hidden.max(layer.width)) <= MOST_ELEMENTS;
-        rule(fits, "these are too many tokens for one launch")?;
-        rule(experts.first <= layer.global_experts - layer.experts, "this rank's experts run past the layer's last")?;
-        let scaled = experts.scales.is_some() == (layer.weights != Weights::Plain);
-        rule(scaled, "scales must be given if, and only if, the weights are FP8")?;
+        require(fits, "these are too many tokens for one launch")?;
+        require(
+            experts.first <= layer.global_experts - layer.experts,
+            "this rank's experts run past the layer's last",
+        )?;
+        let scaled = experts.scales.is_some() == layer.weights.is_fp8();
+        require(scaled, "scales must be given if, and only if, the weights are FP8")?;
+        require(experts.biases.is_some() == layer.bias, "biases must be given if, and only if, the layer has them")?;
+        if let Some([gate_up, down]) = experts.biases {
+            require_aligned(&[("the bias of gate_up", gate_up), ("the bias of down", down)])?;
+        }
         if let Some([gate_up, down]) = experts.scales {
             require_aligned(&[("the scales of gate_up", gate_up), ("the scales of down", down)])?;
         }
         match operands.routing {
             Routing::Logits(logits, dtype) => {
-                rule(dtype == Dtype::F32 || dtype == layer.dtype, "logits are fp32 or of the layer's type")?;
-                rule(layer.fused_shared == 0, "a layer with fused shared experts needs the caller's own choices")?;
+                require(dtype == Dtype::F32 || dtype == layer.dtype, "logits are fp32 or of the layer's type")?;
+                require(layer.fused_shared == 0, "a layer with fused shared experts needs the caller's own choices")?;
                 require_aligned(&[("logits", logits)])?;
             }
             Routing::Chosen { ids, weights } => require_aligned(&[("ids", ids), ("weights", weights)])?,

@@ -1,13 +1,18 @@
 //! The host's side of `kernels/moe/products.cu`: one of the two products.
 
 use tiletune_launch::native::{self, Build, Gemm, Value};
-use tiletune_launch::{Dtype, Source};
+use tiletune_launch::{Activation, Dtype, Source};
 use tiletune_space::{Estimate, GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 
-use crate::{Layer, Scaling, Weights};
+use crate::{Layer, Scaling};
 
-pub const SOURCE: Source =
-    Source::cuda(&[native::TYPES, native::GEMM_CORE, include_str!("../../kernels/moe/products.cu")]);
+pub const SOURCE: Source = Source::cuda(&[
+    native::TYPES,
+    native::QUANTISER_OR_ELSE,
+    native::GEMM_CORE,
+    include_str!("../../kernels/moe/products.cu"),
+    "#endif\n",
+]);
 
 #[derive(Clone, Debug)]
 pub struct Product {
@@ -24,7 +29,9 @@ pub struct Buffers<P> {
     pub input_scales: Option<P>,
     pub weights: P,
     pub weight_scales: Option<P>,
+    pub bias: Option<P>,
     pub output: P,
+    pub output_scales: Option<P>,
     pub tiles: P,
     pub slots: P,
     pub router: P,
@@ -32,10 +39,13 @@ pub struct Buffers<P> {
 
 impl Product {
     pub fn new(layer: &Layer, down: bool, gpu: &GpuLimits, path: Option<NativePath>) -> Result<Self, Rejection> {
-        let operands = if layer.weights == Weights::Plain { layer.dtype } else { Dtype::Fp8 };
+        let operands = if layer.weights.is_fp8() { Dtype::Fp8 } else { layer.dtype };
         let (n, k) = if down { (layer.hidden, layer.width) } else { (layer.width, layer.hidden) };
         let mut gemm = Gemm::new(n, k, [operands, operands, layer.dtype]);
-        (gemm.shape.gated, gemm.shape.gathers, gemm.shape.scale_block) = (!down, !down, layer.weights.block());
+        let shape = &mut gemm.shape;
+        (shape.gated, shape.gathers, shape.scale_block) = (!down && layer.gated, !down, layer.weights.block());
+        (shape.packing, shape.weight_bits) = (layer.weights.packing(), layer.weights.bits()[1]);
+        shape.is_quantised_next = !down && matches!(shape.scale_block, Some([_, 128])) && n.is_multiple_of(128);
         gemm.shape.supported(gpu)?;
         let product = Self { layer: layer.clone(), down, gemm, gpu: gpu.clone(), path };
         product.build(&product.default_tile(1)).map(|_| product)
@@ -70,7 +80,23 @@ impl Product {
     pub fn build(&self, tile: &NativeTile) -> Result<Build, Rejection> {
         let per_channel = self.layer.weights.scaling() == Some(Scaling::Channel);
         let build = self.gemm.build("experts", tile, &self.gpu)?;
-        Ok(build.define("TOP_K", self.layer.top_k).define("PER_CHANNEL", per_channel))
+        let build = build.define("TOP_K", self.layer.top_k).define("PER_CHANNEL", per_channel);
+        Ok(build.define("HAS_BIAS", self.layer.bias).define("ACTIVATION", self.activation()?))
+    }
+
+    fn activation(&self) -> Result<String, Rejection> {
+        Ok(match (self.layer.activation, self.layer.gated) {
+            (Activation::Silu, true) => "silu(gate, up)".into(),
+            (Activation::Gelu, true) => "gelu(gate, up)".into(),
+            (Activation::GeluTanh, true) => "gelu_tanh(gate, up)".into(),
+            (Activation::ReluSquared, false) => "relu_squared(gate)".into(),
+            (Activation::ClampedSwiglu { limit, alpha, beta }, true) => {
+                let is_sound = limit > 0.0 && [limit, alpha, beta].iter().all(|number| number.is_finite());
+                Rejection::unless(is_sound, "a clamp's numbers are finite, and its limit is above 0")?;
+                format!("clamped_swiglu(gate, up, {limit:?}f, {alpha:?}f, {beta:?}f)")
+            }
+            _ => return Err(Rejection::new("experts have no gate if, and only if, they use squared ReLU")),
+        })
     }
 
     /// The rows of the input: tokens, or slots.
@@ -90,7 +116,7 @@ impl Product {
     }
 
     /// The grid and the arguments.
-    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 13]) {
+    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 16]) {
         let [row_stride, k_stride] = self.scale_strides(tokens);
         let values = [
             if self.down { self.gemm.input_map(tile, on.input, self.input_rows(tokens)) } else { Value::Int(0) },
@@ -106,6 +132,9 @@ impl Product {
             Value::Pointer(on.tiles),
             Value::Pointer(on.slots),
             Value::Pointer(on.router),
+            Value::optional(on.bias),
+            Value::optional(on.output_scales),
+            Value::Int(tokens * self.layer.top_k),
         ];
         ([self.gemm.shape.grid(tile, self.segments(tokens), &self.gpu), 1, 1], values)
     }

@@ -2,7 +2,6 @@
 
 use super::around::MOST_CHUNKS;
 use super::product::Product;
-use crate::Weights;
 
 /// The fewest tokens in a row tile.
 const LEAST_TILE_ROWS: u64 = 8;
@@ -38,7 +37,7 @@ impl Workspace {
         let outputs = products.each_ref().map(|product| take(2 * slots * u64::from(product.gemm.shape.n)));
         let quantised = products.each_ref().map(|product| {
             let rows = if product.down { slots } else { tokens.into() };
-            let (rows, k) = (if layer.weights == Weights::Plain { 0 } else { rows }, product.gemm.shape.k);
+            let (rows, k) = (if layer.weights.is_fp8() { rows } else { 0 }, product.gemm.shape.k);
             [k, 4 * k.div_ceil(product.scale_depth())].map(|row_bytes| take(rows * u64::from(row_bytes)))
         });
         Self { ids, weights, counts, slots: sorted, router, tiles, outputs, quantised, end }

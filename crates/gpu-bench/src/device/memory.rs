@@ -22,7 +22,7 @@ pub struct Memory {
 pub struct Stored {
     pub spec: Spec,
     buffer: Buffer,
-    copies: u64,
+    pub copies: u64,
     stride_bytes: u64,
 }
 

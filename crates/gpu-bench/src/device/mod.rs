@@ -77,6 +77,10 @@ impl Server {
                 return Ok(Reply::Cleared { free_bytes: device.free_bytes()? });
             }
             Ask::Tensor { spec, lists } => memory.make(device, spec, lists)?,
+            Ask::Prepare { tensor, launch } => {
+                kernels.load(std::iter::once(launch))?;
+                kernels.enqueue(device, memory, std::slice::from_ref(launch), 0..memory.get(tensor)?.copies as u32)?;
+            }
             Ask::Reference(reference) => references.compute(device, memory, kernels, reference)?,
             Ask::Measure(measure) => {
                 return Ok(Reply::Measured(timer::measure(device, memory, references, kernels, measure)?));

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::iter::repeat;
 
+use tiletune_launch::Activation;
 use tiletune_launch::driver::Failure;
 use tiletune_launch::tensor::{Contents, Spec};
 
@@ -34,8 +35,8 @@ struct Expected {
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Operand {
-    /// Values, scales, zeros and bias.
-    addresses: [u64; 4],
+    /// Values, scales, zeros, bias and factors.
+    addresses: [u64; 5],
     /// Of the values, scales and bias.
     dtypes: [u32; 3],
     nibbles: u32,
@@ -43,6 +44,26 @@ struct Operand {
     sizes: [u32; 4],
     zero: f32,
     scales_by_column: u32,
+    biases_apart: u32,
+    floats: u32,
+    zero_rows: u32,
+    factor_rows: u32,
+}
+
+/// An activation's number, and its limit, alpha and beta.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Curve(u32, [f32; 3]);
+
+fn curve(activation: Option<Activation>) -> Curve {
+    match activation {
+        Some(Activation::Silu) => Curve(1, [0.0; 3]),
+        Some(Activation::Gelu) => Curve(2, [0.0; 3]),
+        Some(Activation::GeluTanh) => Curve(3, [0.0; 3]),
+        Some(Activation::ClampedSwiglu { limit, alpha, beta }) => Curve(4, [limit, alpha, beta]),
+        Some(Activation::ReluSquared) => Curve(5, [0.0; 3]),
+        _ => Curve(0, [0.0; 3]),
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -65,12 +86,16 @@ fn operand(memory: &Memory, matrix: &Matrix<String>) -> Result<Operand, Failure>
     let dtype =
         |name: Option<&String>| name.and_then(|name| memory.get(name).ok()).map_or(Dtype::F32, |t| t.spec.dtype);
     Ok(Operand {
-        addresses: [values?, scales?, zeros?, bias?],
+        addresses: [values?, scales?, zeros?, bias?, memory.address_or_null(matrix.factors.as_ref())?],
         dtypes: [names[0], names[1], names[3]].map(|name| dtype(name) as u32),
         nibbles: matrix.nibbles.into(),
         sizes: [matrix.rows, matrix.columns, matrix.scale_block.0, matrix.scale_block.1],
         zero: matrix.zero,
         scales_by_column: matrix.scales_by_column.into(),
+        biases_apart: matrix.biases_apart.into(),
+        floats: matrix.floats.into(),
+        zero_rows: matrix.zero_rows,
+        factor_rows: matrix.factor_rows,
     })
 }
 
@@ -153,7 +178,8 @@ impl References {
                 .with(values.address())
                 .with(reference.width)
                 .with(u32::from(accumulates))
-                .with(half);
+                .with(half)
+                .with(curve(reference.activation.filter(|_| half == u32::from(reference.gated))));
             device.launch_harness("multiply", grid, arguments)?;
             device.synchronize()?;
         }
@@ -178,6 +204,7 @@ impl References {
             .with(expected.values.address())
             .with(expected.rows)
             .with(expected.width)
+            .with(memory.address_or_null(check.scales.as_ref())?)
             .with(self.totals.address());
         let across = expected.width.div_ceil(1024);
         device.set_bytes(&self.totals, self.totals.bytes(), 0)?;

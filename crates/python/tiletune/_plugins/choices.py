@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import hashlib
 import json
 import os
@@ -29,6 +30,11 @@ class Choices:
     def __init__(self, engine: str) -> None:
         self.engine, self.folder = engine, Path(os.environ["TILETUNE_DIR"])
         self.path = self.folder / "journal" / "choices.json"
+        # For each kind of layer, its gate or why it has none.
+        self.gates: dict[tuple[str, str], Gate | str] = {}
+        self.taken: collections.Counter[str] = collections.Counter()
+        self.left: collections.Counter[str] = collections.Counter()
+        self.settled: set[Any] = set()
 
     def read(self) -> dict[tuple[str, str], Any]:
         record = json.loads(self.path.read_bytes())
@@ -63,34 +69,52 @@ class Choices:
             raise Left(f"in a trial the output differed from that of {offer.rival} by {difference:.2g}")
         return Gate([tuple(span) for span in choice["spans"]], self.engine)
 
-    def follow(self, modules: Iterable[Any], offers: Callable[[Any], Iterable[Offer]]) -> list[str]:
-        """Hooks the layers that won and pass a trial, logs one line, and says what it took. It raises nothing."""
-        taken: list[str] = []
-        left: collections.Counter[str] = collections.Counter()
+    @functools.cached_property
+    def record(self) -> dict[tuple[str, str], Any] | str:
+        """Or why there is none."""
         try:
-            choices, kinds = self.read(), collections.defaultdict(list)
-            for module in modules:
-                try:
-                    for offer in offers(module):
-                        kinds[offer.layer, offer.rival].append(offer)
-                except Exception as error:
-                    left[f"{type(module).__name__} ({reason(error)})"] += 1
-            for kind, alike in kinds.items():
-                try:
-                    with torch.no_grad():
-                        gate = self.gate(choices.get(kind), alike[0])
-                    for offer in alike:
-                        offer.take(gate)
-                except Exception as error:
-                    left[f"{kind[0]} ({reason(error)})"] += len(alike)
-                else:
-                    spans = ", ".join(f"{least}-{most}" for least, most in gate.spans)
-                    taken.append(f"{len(alike)} x {kind[0]} from {kind[1]} at {spans} tokens")
+            return self.read()
         except Exception as error:
-            say(self.engine, f"took nothing by {self.path}: {reason(error)}")
-            return taken
+            return reason(error)
+
+    def decide(self, record: dict[tuple[str, str], Any], offer: Offer) -> None:
+        """The first layer of a kind stands trial for all."""
+        kind = offer.layer, offer.rival
+        if kind not in self.gates:
+            try:
+                self.gates[kind] = self.gate(record.get(kind), offer)
+            except Exception as error:
+                self.gates[kind] = reason(error)
+        gate = self.gates[kind]
+        if isinstance(gate, str):
+            self.left[f"{offer.layer} ({gate})"] += 1
+        else:
+            offer.serve(gate)
+            spans = ", ".join(f"{least}-{most}" for least, most in gate.spans)
+            self.taken[f"{offer.layer} from {offer.rival} at {spans} tokens"] += 1
+
+    def consider(self, modules: Iterable[Any], offers: Callable[[Any], Iterable[Offer]]) -> None:
+        """Hooks the layers that won and pass a trial. It raises nothing."""
+        if isinstance(self.record, str):
+            return
+        for module in [module for module in modules if module not in self.settled]:
+            self.settled.add(module)
+            try:
+                with torch.no_grad():
+                    for offer in offers(module):
+                        self.decide(self.record, offer)
+            except Exception as error:
+                self.left[f"{type(module).__name__} ({reason(error)})"] += 1
+
+    def follow(self, modules: Iterable[Any], offers: Callable[[Any], Iterable[Offer]]) -> list[str]:
+        """Considers the rest of a model, logs one line, and says all that it took."""
+        self.consider(modules, offers)
+        if isinstance(self.record, str):
+            say(self.engine, f"took nothing by {self.path}: {self.record}")
+            return []
+        taken, left = ([f"{count} x {what}" for what, count in own.items()] for own in (self.taken, self.left))
         took = f"by the choices loaded from {self.path}, took {'; '.join(taken)}"
-        rest = "; ".join(f"{count} x {what}" for what, count in left.items()) or "no layer that it has a kernel for"
+        rest = "; ".join(left) or "no layer that it has a kernel for"
         say(self.engine, f"{took if taken else f'took nothing by {self.path}'}. Left {rest}")
         return taken
 

@@ -73,12 +73,24 @@ class Offer(abc.ABC):
     def hook(self, engine: Function, gate: Gate) -> Function:
         """What stands in for the engine's function."""
 
+    def hooks(self) -> list[tuple[Any, str, Callable[[Function, Gate], Function]]]:
+        return [(*self.hooked, self.hook)]
+
     def take(self, gate: Gate) -> Callable[[], None]:
         """Hooks the layer. The result undoes that."""
-        holder, name = self.hooked
-        engine, was_own = getattr(holder, name), name in vars(holder)
-        setattr(holder, name, self.hook(engine, gate))
-        return lambda: setattr(holder, name, engine) if was_own else delattr(holder, name)
+        undo = contextlib.ExitStack()
+        for holder, name, hook in self.hooks():
+            engine = getattr(holder, name)
+            if name in vars(holder):
+                undo.callback(setattr, holder, name, engine)
+            else:
+                undo.callback(delattr, holder, name)
+            setattr(holder, name, hook(engine, gate))
+        return undo.close
+
+    def serve(self, gate: Gate) -> None:
+        """Hooks it for good."""
+        self.take(gate)
 
     def for_trial(self) -> Offer:
         """The same layer with weights that are worth trying."""

@@ -57,7 +57,7 @@ pub(super) fn is_gated(view: View) -> Result<bool, Error> {
 }
 
 /// What an expert applies to its first product, such as `silu`, `clamped silu` or `relu2`.
-pub(super) fn expert_activation(view: View) -> Result<String, Error> {
+pub(crate) fn expert_activation(view: View) -> Result<String, Error> {
     let name = view.text(EXPERT_ACTIVATION)?.or(view.text(ACTIVATION)?).unwrap_or("silu").to_lowercase();
     let name = if ["swish", "swiglu"].contains(&&*name) { "silu".into() } else { shorten(&name) };
     Ok(if name == "silu" && clamp(view, CLAMP) > 0.0 { "clamped silu".into() } else { name })

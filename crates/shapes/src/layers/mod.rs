@@ -4,7 +4,7 @@ mod attention;
 mod experts;
 mod habits;
 mod mixers;
-mod mlp;
+pub(crate) mod mlp;
 pub(crate) mod stack;
 
 use std::collections::{BTreeMap, BTreeSet};

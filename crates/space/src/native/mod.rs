@@ -1,8 +1,10 @@
 //! The choices of tiletune's own GEMM core, and what follows from them. `kernels/gemm/layout.cuh` is the other half.
 
+mod packing;
 mod tile;
 mod time;
 
+pub use packing::Packing;
 pub use tile::{Cluster, NativePath, NativeTile};
 
 use crate::{Estimate, GpuLimits, Rejection, Space};
@@ -24,7 +26,7 @@ pub struct NativeGemm {
     pub k: u32,
     /// Of an input element: 8 or 16.
     pub input_bits: u32,
-    /// Of a weight: 8 or 16.
+    /// Of a weight: 4, 8 or 16.
     pub weight_bits: u32,
     /// Of an output element: 16 or 32.
     pub output_bits: u32,
@@ -36,6 +38,12 @@ pub struct NativeGemm {
     pub gathers_runs: bool,
     /// The block of weights, `[n, k]`, that shares a scale, if sums are scaled block by block.
     pub scale_block: Option<[u32; 2]>,
+    /// The format of 4-bit weights.
+    #[doc(hidden)]
+    pub packing: Option<Packing>,
+    /// Whether the output is next quantised by groups of 128 columns, which some tiles do themselves.
+    #[doc(hidden)]
+    pub is_quantised_next: bool,
 }
 
 /// How a launch's tokens are divided among weight matrices.
@@ -76,8 +84,21 @@ pub struct NativeBlock {
 impl NativeGemm {
     /// A plain product of operands of `bits` bits, with a 16-bit output.
     pub fn new(n: u32, k: u32, bits: u32) -> Self {
-        let (gated, gathers, gathers_runs, scale_block) = Default::default();
-        Self { n, k, input_bits: bits, weight_bits: bits, output_bits: 16, gated, gathers, gathers_runs, scale_block }
+        let (gated, gathers, gathers_runs, scale_block, packing, is_quantised_next) = Default::default();
+        let (input_bits, weight_bits, output_bits) = (bits, bits, 16);
+        Self {
+            n,
+            k,
+            input_bits,
+            weight_bits,
+            output_bits,
+            gated,
+            gathers,
+            gathers_runs,
+            scale_block,
+            packing,
+            is_quantised_next,
+        }
     }
 
     /// Whether any tile can run this shape on `gpu`.
@@ -99,6 +120,12 @@ impl NativeGemm {
             "a scale block must span 32, 64 or a multiple of 128 input columns".into()
         } else if self.gated && self.scale_block.is_some() && !self.n.is_multiple_of(scale_n) {
             "a scale block must not hold both gate and up rows".to_owned()
+        } else if let Some(packing) = self.packing
+            && (packing.group() < 32 && packing != Packing::Nvfp4 || !self.k.is_multiple_of(packing.stored_group()))
+        {
+            format!("groups of {} are no multiple of 32, or do not divide {} columns", packing.stored_group(), self.k)
+        } else if self.is_quantised_next && (!self.n.is_multiple_of(128) || self.output_bits != 16) {
+            "an output that is quantised has 16 bits at first, and whole groups of 128 columns".into()
         } else {
             return Ok(());
         };
@@ -112,7 +139,9 @@ impl NativeGemm {
 
     fn has(&self, path: NativePath, gpu: &GpuLimits) -> bool {
         match path {
-            NativePath::Wgmma => gpu.compute_capability == (9, 0) && self.input_bits == self.weight_bits,
+            NativePath::Wgmma => {
+                gpu.compute_capability == (9, 0) && (self.input_bits == self.weight_bits || self.packing.is_some())
+            }
             NativePath::MmaFp8 => gpu.compute_capability >= (8, 9) && self.input_bits == 8,
             NativePath::Mma => true,
         }
@@ -123,13 +152,36 @@ impl NativeGemm {
         if self.gated { tile.block_n / 2 } else { tile.block_n }
     }
 
+    /// Whether a tile writes FP8 and its scales. After any other, the quantiser is a kernel of its own.
+    #[doc(hidden)]
+    pub fn tile_quantises(&self, tile: &NativeTile) -> bool {
+        let has_group = self.columns(tile) == 128 && tile.cluster.split_k() == 1;
+        self.is_quantised_next && has_group && tile.path == NativePath::Wgmma
+    }
+
     /// A wide swapped tile multiplies only as many steps of this many tokens as it needs. Each width is a loop of its
-    /// own in the binary, so there are few. For other tiles it is the whole side.
+    /// own in the binary, so there are few. A block-scaled tile that is too wide for two sets of sums is multiplied in
+    /// halves. For other tiles it is the whole side.
     pub fn width_step(&self, tile: &NativeTile) -> u32 {
-        let (side, most_widths) = (tile.sides().1, if self.scale_block.is_some() { 6 } else { 12 });
-        let narrows = tile.path == NativePath::Wgmma && tile.swap && side >= 64;
+        let (side, hopper) = (tile.sides().1, tile.path == NativePath::Wgmma);
+        if hopper && !tile.swap && self.scale_block.is_some() && side > 192 {
+            return side / 2;
+        }
+        let most_widths = if self.scale_block.is_some() || self.packing.is_some() { 6 } else { 12 };
+        let narrows = hopper && tile.swap && side >= 64;
         let fits = |step: &u32| narrows && side.is_multiple_of(*step) && side / step <= most_widths;
         [16, 24, 32, 48, 64].into_iter().find(fits).unwrap_or(side)
+    }
+
+    /// The bytes of weights in a stage.
+    fn weight_bytes(&self, tile: &NativeTile) -> u32 {
+        let plain = 128 * tile.block_n * self.weight_bits / self.input_bits;
+        self.packing.map_or(plain, |packing| packing.stage_bytes(tile.block_n))
+    }
+
+    /// The rows of the second side in the widest product.
+    fn product_width(&self, tile: &NativeTile) -> u32 {
+        if tile.swap { tile.block_m } else { self.width_step(tile) }
     }
 
     fn k_tiles(&self) -> u32 {
@@ -153,7 +205,9 @@ impl NativeGemm {
 
         let sums = p / 64 / warpgroups * q / 2;
         let addressing = if hopper { 30 } else { 40 + 8 * (tile.block_m + tile.block_n) / threads };
-        let registers = sums + if self.scale_block.is_some() { q / 2 } else { 0 } + addressing;
+        let partial = if self.scale_block.is_some() { self.product_width(tile) / 2 } else { 0 };
+        let unpacking = if self.packing.is_some() { 24 * p / 64 / warpgroups } else { 0 };
+        let registers = sums + partial + unpacking + addressing;
         let available = match hopper && warpgroups == 2 && tile.blocks_per_sm == 1 {
             true => 224,
             false => (gpu.registers_per_sm / (threads * tile.blocks_per_sm) / 8 * 8).min(255),
@@ -165,11 +219,12 @@ impl NativeGemm {
         let [scale_n, scale_k] = self.scale_block.unwrap_or([columns, 128]);
         let weight_scales = tile.block_n / columns * (columns.div_ceil(scale_n) + 1);
         let scale_bytes = 128_u32.div_ceil(scale_k) * (4 * (tile.block_m + weight_scales)).next_multiple_of(16);
-        let operand_bytes = 128 * tile.block_m + 128 * tile.block_n * self.weight_bits / self.input_bits;
+        let operand_bytes = 128 * tile.block_m + self.weight_bytes(tile);
         let stage_bytes = operand_bytes + 16 + if self.scale_block.is_some() { scale_bytes } else { 0 };
         let split = tile.cluster.split_k();
         let outbox_bytes = match tile.async_store {
             true => p * (2 * columns + 16),
+            false if tile.swap && self.tile_quantises(tile) => 32 * tile.block_m,
             false => 16 + (split - 1) * (4 * warpgroups).div_ceil(split) * sums * 128,
         };
         let fixed_bytes = BOOKKEEPING_BYTES + outbox_bytes + if self.scale_block.is_some() { 0 } else { scale_bytes };
@@ -195,7 +250,8 @@ impl NativeGemm {
     }
 
     fn stores_whole_rows(&self, tile: &NativeTile) -> bool {
-        !tile.swap && tile.cluster.split_k() == 1 && self.output_bits == 16 && self.n.is_multiple_of(8)
+        let is_plain = self.output_bits == 16 && self.n.is_multiple_of(8) && !self.tile_quantises(tile);
+        !tile.swap && tile.cluster.split_k() == 1 && is_plain
     }
 
     fn check(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<(), Rejection> {
@@ -206,6 +262,10 @@ impl NativeGemm {
         rule((8..=256).contains(&q) && q.is_multiple_of(8), "the other side must be a multiple of 8, up to 256")?;
         rule(tile.block_n.is_multiple_of(if self.gated { 32 } else { 16 }), "columns are stored 16 at a time")?;
         rule(!(self.gated && tile.swap) || p >= 128, "swapped, gate and up take a slab each")?;
+        rule(
+            self.packing.is_none() || tile.swap && tile.cluster != Cluster::SharedWeights,
+            "4-bit weights are unpacked in registers, so the tile is swapped and shares none",
+        )?;
         rule(
             (1..=8).contains(&tile.blocks_per_sm) && (1..=1024).contains(&tile.group_m),
             "blocks_per_sm or group_m is out of range",
@@ -243,7 +303,7 @@ impl NativeGemm {
     pub fn default_tile(&self, segments: Segments, gpu: &GpuLimits, path: Option<NativePath>) -> NativeTile {
         let (rows, matrices) = time::typical(segments);
         let path = path.unwrap_or_else(|| self.path(gpu));
-        let plain = NativeTile { path, ..NativeTile::new(128, 128) };
+        let plain = NativeTile { path, swap: self.packing.is_some(), ..NativeTile::new(128, 128) };
         let tiles =
             |tile: &NativeTile| (matrices * rows.div_ceil(tile.block_m)).saturating_mul(self.column_tiles(tile));
         let wanted = if rows <= 64 {
@@ -255,13 +315,15 @@ impl NativeGemm {
             NativeTile { cluster: split.map_or(Cluster::Alone, Cluster::SplitK), ..tile }
         } else if tiles(&plain) < gpu.sm_count / 2 {
             NativeTile { block_m: 64, ..plain }
+        } else if self.packing.is_some() {
+            NativeTile { block_n: 256, ..plain }
         } else {
             plain
         };
         let fits = |tile: &NativeTile| self.block(tile, gpu).is_ok();
         [wanted, NativeTile { blocks_per_sm: 1, ..wanted }].into_iter().find(fits).unwrap_or(NativeTile {
             block_m: 64,
-            block_n: 64,
+            block_n: if plain.swap && self.gated { 128 } else { 64 },
             ..plain
         })
     }
@@ -298,11 +360,14 @@ mod tests {
             ((8, 6), 99 << 10, 100 << 10);
         let plain = NativeGemm::new(1024, 7168, 16);
         let scaled = NativeGemm { scale_block: Some([32, 32]), ..NativeGemm::new(1024, 32, 8) };
+        let packed = NativeGemm { weight_bits: 4, packing: Some(Packing::Nvfp4), ..plain };
         let gemms = [
             plain,
             scaled,
             NativeGemm { weight_bits: 8, ..plain },
             NativeGemm { gated: true, gathers: true, ..scaled },
+            packed,
+            NativeGemm { gated: true, gathers: true, ..packed },
         ];
         for (gemm, gpu) in gemms.iter().flat_map(|gemm| [(gemm, GpuLimits::h100()), (gemm, small.clone())]) {
             gemm.supported(&gpu).unwrap();

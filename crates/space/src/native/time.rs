@@ -12,6 +12,8 @@ const MEMORY_LATENCY: f64 = 1300.0;
 const LAUNCH: f64 = 2500.0;
 /// Waiting for a product to end, before its sums can be scaled.
 const DRAIN: f64 = 130.0;
+/// The instructions that unpack a slab of 4-bit weights.
+const UNPACK: f64 = 110.0;
 
 /// The tokens of a typical segment, and the number of such segments.
 pub(super) fn typical(segments: Segments) -> (u32, u32) {
@@ -85,15 +87,17 @@ pub(super) fn estimate(
         NativePath::Mma if gemm.input_bits == 8 => 4.0,
         _ => 1.8,
     };
-    let slab = slowdown * f64::max(2.0 * q, 64.0 + q);
+    let slab = slowdown * f64::max(2.0 * q, if gemm.packing.is_some() { UNPACK } else { 64.0 + q });
+    let drain = DRAIN * f64::from(tile.sides().1 / gemm.product_width(tile));
     let scaling = gemm
         .scale_block
-        .map_or(0.0, |[_, k]| f64::from(128_u32.div_ceil(k)) * (DRAIN + q * if tile.swap { 1.3 } else { 0.7 }));
+        .map_or(0.0, |[_, k]| f64::from(128_u32.div_ceil(k)) * (drain + q * if tile.swap { 1.3 } else { 0.7 }));
+    let scaling = scaling + if gemm.packing.is_some() { UNPACK } else { 0.0 };
     let own_chain = (slabs / f64::from(block.warpgroups)).ceil() * (slab + scaling);
 
     let [input_share, weight_share] =
         [Cluster::SharedInput, Cluster::SharedWeights].map(|shared| if tile.cluster == shared { 0.6 } else { 1.0 });
-    let weight_bytes = 128.0 * f64::from(tile.block_n * gemm.weight_bits) / f64::from(gemm.input_bits);
+    let weight_bytes = f64::from(gemm.weight_bytes(tile));
     let stage_bytes = 128.0 * f64::from(tile.block_m) * filled.max(0.25) * input_share + weight_bytes * weight_share;
     let crowding = (blocks / sms).min(1.0);
     let l2_rate = L2_BYTES_PER_CYCLE[0] + (L2_BYTES_PER_CYCLE[1] - L2_BYTES_PER_CYCLE[0]) * crowding;
@@ -112,7 +116,11 @@ pub(super) fn estimate(
         * (matrices * weight_rows * f64::from(gemm.weight_bits) + rows * f64::from(gemm.input_bits))
         + rows * f64::from(gemm.n) * f64::from(gemm.output_bits);
     let memory_us = 1e6 * bits / 8.0 / gpu.memory_bytes_per_s;
-    Estimate::new(soft_max(compute_us, memory_us) + 1e6 * (LAUNCH + MEMORY_LATENCY) / gpu.clock_hz)
+    let quantiser_us = match gemm.is_quantised_next && !gemm.tile_quantises(tile) {
+        true => 1e6 * (3.0 * rows * f64::from(gemm.n) / gpu.memory_bytes_per_s + LAUNCH / gpu.clock_hz),
+        false => 0.0,
+    };
+    Estimate::new(soft_max(compute_us, memory_us) + quantiser_us + 1e6 * (LAUNCH + MEMORY_LATENCY) / gpu.clock_hz)
         .with_feature((p * q).log2() / 2.0)
         .with_feature(f64::from(block.stages).log2())
         .with_feature(2.0 * blocks / (per_sm * sms))

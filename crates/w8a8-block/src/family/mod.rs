@@ -3,8 +3,8 @@
 mod entry;
 mod tasks;
 
-use tiletune_family::engines::rival;
-use tiletune_family::shapes::{Model, Parallel};
+use tiletune_family::engines::{Server, rival};
+use tiletune_family::shapes::{LayerKind, Model, Parallel};
 use tiletune_family::{
     ConfigUse, Definition, Draft, Error, Family, Fault, Job, Miss, Recording, Replay, Scope, TILE_KEYS, Task, Units,
     Value, number, tags, units_by_name, unless_model,
@@ -16,6 +16,10 @@ use crate::{Native, W8a8};
 
 /// The definition of `w8a8-block`.
 pub struct W8a8Family;
+
+fn is_gated(task: &Task) -> bool {
+    task.shape.contains_key("gated")
+}
 
 impl Definition for W8a8Family {
     fn name(&self) -> Family {
@@ -81,7 +85,17 @@ impl Definition for W8a8Family {
 
     fn rival_layer(&self, task: &Task) -> Option<rival::Layer> {
         let size = |key| number(task, key);
-        Some(rival::Layer::Linear { n: size("N")?, k: size("K")? })
+        (!is_gated(task)).then_some(rival::Layer::Linear { n: size("N")?, k: size("K")? })
+    }
+
+    fn fused_layer(&self, task: &Task, server: &Server) -> Option<rival::Layer> {
+        let (n, k) = (number(task, "N")?, number(task, "K")?);
+        let follows_norm = task.layers.iter().any(|layer| *layer == LayerKind::Qkv.to_string());
+        let fused = match is_gated(task) {
+            true => Some(rival::Layer::Mlp { width: n / 2, k }),
+            false => follows_norm.then_some(rival::Layer::Normed { n, k }),
+        };
+        fused.filter(|_| tasks::fuses(server))
     }
 
     fn flag_suits(&self, model: &Model, parallel: Parallel) -> bool {
@@ -98,7 +112,7 @@ impl Definition for W8a8Family {
         {
             name += &format!("_bn{}_bk{}", block[0], block[1]);
         }
-        name + if task.engine == Engine::Sglang { "_sglang" } else { "" }
+        name + if task.engine == Engine::Sglang { "_sglang" } else { "" } + if is_gated(task) { "_gated" } else { "" }
     }
 
     fn landscape_examples(&self) -> &'static [&'static str] {
@@ -109,6 +123,7 @@ impl Definition for W8a8Family {
         let mut kernel = W8a8::new(recording.engine(), recording.size("n")?, recording.size("k")?);
         kernel.block = ["bn", "bk"].map(|tag| recording.tag(tag).unwrap_or(128));
         match recording.is_native() {
+            true if recording.says("gated") => recording.search_native(|gpu| Native::new(kernel, gpu, None)?.gated()),
             true => recording.search_native(|gpu| Native::new(kernel, gpu, None)),
             false => recording.search_kernel(&kernel, entry::SWITCHES.iter().any(|key| recording.has_column(key))),
         }

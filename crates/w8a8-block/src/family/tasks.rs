@@ -1,6 +1,7 @@
 //! The block-FP8 linear layers of a model.
 
-use tiletune_family::shapes::{Linear, Model, Parallel, QuantFormat, Quantization, Scales};
+use tiletune_family::engines::Server;
+use tiletune_family::shapes::{LayerKind, Linear, Model, Parallel, QuantFormat, Quantization, Scales};
 use tiletune_family::{Draft, Error, GpuTask, MOST_OUTPUTS, Precision, Scope, json};
 use tiletune_launch::Dtype;
 use tiletune_tunecfg::Engine;
@@ -8,9 +9,6 @@ use tiletune_tunecfg::Engine;
 use crate::{Native, W8a8};
 
 const BUDGET: usize = 96;
-
-/// `[N, K]`, and the model's layer if it is one.
-type Shape = ([u32; 2], Option<Linear>);
 
 pub fn fp8_block(quantization: Option<&Quantization>) -> Option<[u32; 2]> {
     quantization.filter(|stored| stored.format == QuantFormat::Fp8W8a8)?.block_shape()
@@ -64,19 +62,43 @@ pub fn drafts(scope: &mut Scope) -> Result<Vec<Draft>, Error> {
         return Err(Error::usage(format!("{} tokens by {n} outputs are too many for one launch", job.most_tokens())));
     }
 
-    let draft = |([n, k], layer): Shape| {
+    let mut drafts = Vec::new();
+    for ([n, k], layer) in shapes {
         let stored = layer.as_ref().map_or(own.as_ref(), |layer| layer.quantization.as_ref());
         let block = job.block_shape.or(fp8_block(stored)).unwrap_or([128, 128]);
         let (mut kernel, title) = (W8a8::new(scope.engine, n, k), format!("{n}x{k}"));
         (kernel.block, kernel.output) = (block, output);
-        let shape = json!({"N": n, "K": k, "dtype": "fp8_w8a8", "block_shape": block, "out_dtype": output.name()});
+        let mut shape = json!({"N": n, "K": k, "dtype": "fp8_w8a8", "block_shape": block, "out_dtype": output.name()});
+        let native = || Native::new(kernel.clone(), &scope.gpu(), job.gpu_path);
         let backend = match scope.engine {
-            Engine::Native => scope.native(Native::new(kernel, &scope.gpu(), job.gpu_path), &title, "")?,
-            _ => Box::new(GpuTask::new(kernel, BUDGET)),
+            Engine::Native => scope.native(native(), &title, "")?,
+            _ => Box::new(GpuTask::new(kernel.clone(), BUDGET)),
         };
-        Ok(scope.draft(title, shape, backend).of_layer(layer.as_ref()))
-    };
-    shapes.into_iter().map(draft).collect()
+        drafts.push(scope.draft(title.clone(), shape.clone(), backend).of_layer(layer.as_ref()));
+        if layer.as_ref().is_some_and(|layer| is_fused(scope, layer))
+            && let Ok(gated) = native().and_then(Native::gated)
+        {
+            shape["gated"] = true.into();
+            let backend = scope.native(Ok(gated), &title, "with SiLU and the next product's quantising")?;
+            // It stands in for the plain product, which is counted.
+            drafts.push(Draft {
+                count: Some(0),
+                ..scope.draft(title + ", gated", shape, backend).of_layer(layer.as_ref())
+            });
+        }
+    }
+    Ok(drafts)
+}
+
+/// Whether the plugins fuse this server's norms and SiLU. Adapters need the 16-bit values in between, and between ranks
+/// the engines fuse a norm with their all-reduce.
+pub fn fuses(server: &Server) -> bool {
+    server.lora().is_ok_and(|lora| lora.is_none()) && server.layout().is_ok_and(|layout| layout.tp_size == 1)
+}
+
+fn is_fused(scope: &Scope, layer: &Linear) -> bool {
+    let is_served = scope.engine == Engine::Native && scope.job.server.as_ref().is_some_and(|own| fuses(&own.command));
+    is_served && layer.kind == LayerKind::GateUp && scope.model.is_some_and(Model::uses_plain_silu)
 }
 
 /// The DeepSeek-V3 shapes in the engines' own W8A8 tuner: whole, split along N, and split along K.
