@@ -121,9 +121,19 @@ impl Runtime {
         tables: &Catalog,
         build: impl Fn(&K::Config) -> Result<Build, Rejection>,
     ) -> Result<Table<(K::Config, Loaded)>, Error> {
-        let table = self.table(kernel, tables)?;
+        self.load_entries(kernel.source(), &self.table(kernel, tables)?, build)
+    }
+
+    /// Loads a kernel for each entry of a table.
+    #[doc(hidden)]
+    pub fn load_entries<C: Clone>(
+        &self,
+        source: Source,
+        table: &Table<C>,
+        build: impl Fn(&C) -> Result<Build, Rejection>,
+    ) -> Result<Table<(C, Loaded)>, Error> {
         let builds = table.iter().map(|(_, config)| build(config)).collect::<Result<Vec<_>, _>>()?;
-        let loaded = self.load(kernel.source(), builds)?;
+        let loaded = self.load(source, builds)?;
         Ok(table.iter().zip(loaded).map(|((size, config), loaded)| (size, (config.clone(), loaded))).collect())
     }
 

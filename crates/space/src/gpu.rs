@@ -60,3 +60,21 @@ impl GpuLimits {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_hopper_card_borrows_and_from_the_nearest_first() {
+        let card = |name: &str, sm_count, memory_bytes_per_s, major| {
+            let compute_capability = (major, 0);
+            GpuLimits { name: name.into(), sm_count, memory_bytes_per_s, compute_capability, ..GpuLimits::h100() }
+        };
+        let [h100, h200] = ["NVIDIA H100 80GB HBM3", "NVIDIA H200"];
+        assert_eq!(card("NVIDIA H100 PCIe", 114, 1.8e12, 9).lenders(), [h100, h200]);
+        assert_eq!(card("NVIDIA H20", 78, 3.6e12, 9).lenders(), [h200, h100]);
+        assert_eq!(card(h200, 132, 4.3e12, 9).lenders(), [h100]);
+        assert!(card("NVIDIA B200", 148, 7e12, 10).lenders().is_empty());
+    }
+}

@@ -99,10 +99,28 @@ fn no_file_is_planned_that_would_not_be_read() {
     plan(&rig, "w8a8-block --engine sglang", "NVIDIA A40").failed(1, "no FP8 cores");
     plan(&rig, "w8a8-block --engine native", "NVIDIA A40").succeeded();
 
-    for family in ["fused-moe", "cpu-moe"] {
-        for (field, words) in [("hidden_act=gelu_tanh", "use gelu_tanh"), ("experts_have_bias=true", "add a bias")] {
-            plan(&rig, &format!("{family} --model Mixtral-8x7B --engine native --set {field}"), H100).failed(1, words);
-        }
+    let native =
+        |family, field| plan(&rig, &format!("{family} --model Mixtral-8x7B --engine native --set {field}"), H100);
+    for (field, words) in [("hidden_act=gelu_tanh", "use gelu_tanh"), ("experts_have_bias=true", "add a bias")] {
+        native("cpu-moe", field).failed(1, words);
+    }
+    native("fused-moe", "hidden_act=xielu").failed(1, "use xielu with no gate");
+    native("fused-moe", "expert_activation=situ").failed(1, "use situ");
+}
+
+#[test]
+fn native_experts_are_planned_in_their_own_format_with_their_own_activation() {
+    let rig = Rig::new();
+    for (flags, tags, activation) in [
+        ("--quantization mxfp4 --set model_type=gpt_oss", "weights=mxfp4,out", json!("swigluoai")),
+        ("--quantization modelopt_fp4 --set hidden_act=relu2", "weights=nvfp4,gate=none,out", json!("relu2")),
+        ("--dtype int4_w4a16 --group-size 32", "weights=int4x32,out", json!(null)),
+        ("--set swiglu_limit=10", "top_k=8,out", json!("clamped silu")),
+    ] {
+        let planned = plan(&rig, &format!("{MOE} --engine native {flags}"), H100).succeeded().json();
+        let (file, shape) = (planned["tasks"][0]["file"].as_str().unwrap(), &planned["tasks"][0]["shape"]);
+        assert!(file.contains(tags) && shape["activation"] == activation, "{flags}: {file} {shape}");
+        assert_eq!(shape["bias"] == true, flags.contains("gpt_oss"));
     }
 }
 

@@ -35,6 +35,10 @@ fn judge(rig: &Rig, release: &str, cases: &[Case]) {
         let size = |name| shape[name].as_u64().unwrap() as u32;
         let section = match family.as_str() {
             "mot" => Some(Section::new(size("K"), size("N"))),
+            "vllm-lora" if shape["E"].is_number() => {
+                let is_first = shape["kernel"].as_str().unwrap().starts_with("w13");
+                Some(Section::of_lora(1, 1 + u32::from(is_first), 1, 1).of_experts(1))
+            }
             "vllm-lora" => Some(Section::of_lora(size("max_loras") + 1, size("S"), size("K"), size("N"))),
             _ => None,
         };

@@ -96,6 +96,7 @@ class Engine:
             "__file__": str(Path(question["stand_in"], "ops", "module.py")),
             "cache": functools.cache,
             "torch": torch,
+            "next_power_of_2": lambda size: 1 << (size - 1).bit_length(),
             "triton": MagicMock(__version__=question["triton"]),
             "envs": envs,
             "current_platform": imported.current_platform,
@@ -153,6 +154,9 @@ def lora_csgmv(engine: Engine, shape: Json) -> Lookup:
 
 def vllm_lora(engine: Engine, shape: Json) -> Lookup:
     kernel, configs = shape["kernel"], engine.module("vllm-lora")["get_lora_op_configs"]
+    if "E" in shape:
+        name, slices = "fused_moe_lora_" + kernel.replace("-", "_"), 2 if kernel.startswith("w13") else 1
+        return lambda m: configs(name, shape["max_loras"], m, shape["hidden"], shape["R"], slices, None, shape["width"])
     hidden, rank = (shape["K"], shape["N"]) if kernel == "shrink" else (shape["N"], shape["K"])
     adds = None if kernel == "shrink" else True
     return lambda m: configs(kernel, shape["max_loras"] + 1, m, hidden, rank, shape["S"], adds)

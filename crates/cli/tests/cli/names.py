@@ -14,9 +14,10 @@ def module(name):
 
 
 def definition(name, wanted):
-    """The function or class, through any re-export."""
+    """The function, class or constant, through any re-export."""
     for node in ast.parse(module(name).read_text("utf-8")).body if module(name) else []:
-        if getattr(node, "name", None) == wanted:
+        assigned = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", None)
+        if wanted in (getattr(node, "name", None), getattr(assigned, "id", None)):
             return node
         if isinstance(node, ast.ImportFrom) and any(alias.name == wanted for alias in node.names):
             return definition(node.module, wanted)

@@ -1,5 +1,6 @@
 //! Tuning, running and proving a server whose Python has the plugin. The native kernels are really compiled.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::{Value, json};
@@ -105,4 +106,30 @@ fn a_release_that_the_plugin_does_not_know_is_left_alone() {
     let tuned = rig.json(&format!("tune --budget 1 -- {SERVER}"));
     assert!(tuned["notes"].to_string().contains("the plugin does not know vllm 9.0.0"), "{}", tuned["notes"]);
     assert_eq!((requests(&rig, "race_native"), &tuned["advice"]["kernels"]), (vec![], &json!([])));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn what_cannot_fall_back_is_taken_at_every_size_or_at_none() {
+    let fp4 = "moe --quantization mxfp4";
+    for (model, times, kinds) in [
+        ("dense-fp8", [1.2, 1.5], "linear mlp normed"),
+        ("dense-fp8", [1.2, 0.9], "linear"),
+        ("dense-fp8 -tp 2", [1.2, 1.5], "linear"),
+        (fp4, [1.2, 1.5], "experts"),
+        (fp4, [1.2, 0.9], ""),
+    ] {
+        let rig = rig(Rival { times, ..Rival::default() });
+        let server = SERVER.replace("moe", model);
+        let mut tune = rig.command(&format!("tune --json --engine native --budget 1 --batch-size 1,1024 -- {server}"));
+        let tuned = Ran::of(tune.env("TILETUNE_NVRTC", nvrtc_folder())).succeeded().json();
+        // The mock names a layer by its request.
+        let layer = |line: &Value| serde_json::from_str(line.as_str().unwrap().split(" from").next().unwrap()).unwrap();
+        let advice = rig.run(&format!("run --dry-run --json -- {server}")).succeeded().json();
+        let taken: Vec<Value> = items(&advice["kernels"]).iter().map(layer).collect();
+        let taken = BTreeSet::from_iter(taken.iter().map(|layer| layer["kind"].as_str().unwrap()));
+        assert_eq!(Vec::from_iter(taken).join(" "), kinds, "{model} {times:?}: {}", tuned["notes"]);
+        assert!(!requests(&rig, "race_native").is_empty());
+        assert_eq!(tuned["tasks"].to_string().contains("gate=silu"), model == "dense-fp8");
+    }
 }

@@ -93,7 +93,7 @@ fn every_name_that_the_rival_worker_and_the_plugins_import_is_in_every_release()
     for (release, ..) in RELEASES {
         let engine = release.split('-').next().unwrap();
         let mut scripts = vec![(format!("engines/src/rival/{engine}_side.py"), 15)];
-        scripts.push((format!("python/tiletune/_plugins/in_{engine}.py"), 0));
+        scripts.extend((engine == "sglang").then(|| ("python/tiletune/_plugins/in_sglang.py".into(), 2)));
         scripts.push((format!("python/tiletune/_plugins/{engine}_experts.py"), 2));
         scripts.extend((engine == "sglang").then(|| ("python/tiletune/_plugins/lora.py".into(), 0)));
         for (script, least) in scripts {
