@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import json
 import os
 import struct
 import subprocess
@@ -168,16 +169,32 @@ def test_4_bit_experts_are_repacked_from_their_order_and_run_with_their_biases(d
             ops.pack_experts(stored[0]._replace(**change), stored[1], BF16, "awq")
 
 
-def test_the_norm_and_the_gated_product_leave_fp8_with_its_scales(driver):
+def test_the_norm_leaves_fp8_with_its_scales(driver):
     x, residual, weight = empty(5, 256), empty(5, 256), empty(256)
     outputs, [(_, words, _)] = launched(driver, _kernels.norm, x, residual, weight, 1e-6)
     normed, total, values, scales = outputs
     assert words == at(x, residual, weight, total, normed, values, scales)
     assert (values.dtype, values.shape, scales.shape) == (FP8, (5, 256), (2, 5))
-    stored = empty(768, 256, dtype=FP8), torch.empty(6, 2)
-    (gated, gated_scales), [product, quantise] = launched(driver, _kernels.gated, values, scales.T, *stored, BF16)
-    assert product == ("w8a8", [*at(values, stored[0], scales, stored[1]), WORKSPACE], [1, 5, 5])
-    assert quantise == ("quantise", [WORKSPACE, *at(gated, gated_scales)], [5, 1, 5]) and gated.shape == (5, 384)
+
+
+def test_a_gated_product_needs_the_quantiser_only_after_a_split_tile(driver, tmp_path, monkeypatch):
+    tile = {"path": "wgmma", "block_m": 8, "block_n": 256, "swap": True, "blocks_per_sm": 1, "async_store": False}
+    table = {size: tile | {"cluster": cluster, "group_m": 8} for size, cluster in ((1, {"split_k": 2}), (5, "alone"))}
+    name = "tiletune-w8a8-block,N=768,K=256,block=128x128,out=bfloat16,gate=silu,device=NVIDIA_H100_80GB_HBM3.json"
+    (tmp_path / name).write_text(json.dumps({"format_version": 1} | table))
+    monkeypatch.setattr(_gpu.folders, "tables", str(tmp_path))
+    weight, weight_scales = empty(768, 256, dtype=FP8), torch.empty(6, 2)
+
+    def run(tokens):
+        x, scales = empty(tokens, 256, dtype=FP8), torch.empty(2, tokens).T
+        outputs, launches = launched(driver, _kernels.gated, x, scales, weight, weight_scales, BF16)
+        assert [own.shape for own in outputs] == [(tokens, 384), (3, tokens)]
+        return at(x, weight, scales, weight_scales), at(*outputs), launches
+
+    inputs, outputs, launches = run(1)
+    assert launches == [("w8a8", [*inputs, WORKSPACE], [1, 1, 1]), ("quantise", [WORKSPACE, *outputs], [1, 1, 1])]
+    inputs, outputs, launches = run(5)
+    assert launches == [("w8a8", [*inputs, outputs[0]], [1, 5, 5])]
 
 
 def test_lora_passes_its_lists_in_order_and_the_outputs_stride(driver):

@@ -167,4 +167,14 @@ mod tests {
         assert_eq!(spans(&heats, false), [[1, 16], [256, 256], [4096, 8192]]);
         assert_eq!((spans(&heats, true), spans(&heats[..2], true)), (vec![], vec![[1, 16]]));
     }
+
+    /// Add newer samples beside this one, and never change it.
+    #[test]
+    fn the_first_format_still_opens() {
+        let choices = read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/choices-v1")).unwrap();
+        let families: Vec<_> = choices.iter().map(|choice| choice.family).collect();
+        assert_eq!(families, [Family::LoraCsgmv, Family::W8a8Block, Family::FusedMoe]);
+        assert!(choices.iter().all(|choice| choice.takes(&choice.heats[0])));
+        assert!(matches!(choices[2].built, Layer::Experts { quantised: true, packed: false, bias: false, .. }));
+    }
 }
