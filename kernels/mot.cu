@@ -38,8 +38,9 @@ struct Mot : Product {
   }
   DEVICE float bias(const Segment& at, int row) const { return HAS_BIAS ? widen<OUTPUT>(__ldg((at.group ? text.bias : vae.bias) + row)) : -0.f; }
 
-  DEVICE void expect_columns(const Segment& at, int column) const {
-    if (HAS_BIAS && column < SHAPE_N) asm volatile("prefetch.global.L1 [%0];" ::"l"((at.group ? text.bias : vae.bias) + column));
+  DEVICE void expect(const Tile& tile) const {
+    const int column = tile.column + threadIdx.x;
+    if (HAS_BIAS && column < SHAPE_N) prefetch((tile.segment.group ? text.bias : vae.bias) + column);
   }
 };
 

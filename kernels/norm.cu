@@ -32,6 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const auto chunk = [](int i) { return i * THREADS + (int)threadIdx.x; };
   const auto inside = [&](int i) { return CHUNKS % THREADS == 0 || chunk(i) < CHUNKS; };
   if (blockIdx.x == 0 && threadIdx.x * 8 < CHUNKS) asm volatile("prefetch.global.L2 [%0];" ::"l"(weight + threadIdx.x * 8));
+  admit_next_kernel();  // The product that follows can then load its weights meanwhile.
   await_earlier_kernels();
 
   uint4 given[OWN][3];

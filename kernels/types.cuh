@@ -50,10 +50,27 @@ DEVICE float warp_sum(float value) {
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 
-// On SM 9.0 and later a kernel may start while the one ahead of it still runs. It must call this before it reads or
-// writes memory; the next kernel may then start in its turn.
-DEVICE void await_earlier_kernels() {
+// On SM 9.0 and later the next kernel may start once every warp of this one has called this, or has ended.
+DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
+
+// So a kernel must call this before it writes memory, or reads what another may write. The next kernel can then count on
+// all but this one having ended, unless this one admitted it sooner.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  admit_next_kernel();
+}
+
+// For what is read ahead of that wait, when L1 may hold what an earlier kernel has since changed.
+DEVICE u32 load_fresh(const void* word) {
+  u32 value;
+  asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }

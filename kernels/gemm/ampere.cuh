@@ -75,7 +75,7 @@ DEVICE void multiply_stage(const Shared& memory, const Tile& tile, int k_tile, f
       UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
         float partial[1][SUMS] = {};
         UNROLL for (int i = 0; i < STEPS; i++) multiply_step(memory, stage, wave, part * STEPS + i, partial);
-        Scaling(memory.scales[stage][part], tile, wave).add<SUMS>(sums[wave], partial[0]);
+        Scaling(memory.scales[stage][part], tile, wave, 0).add<SUMS>(sums[wave], partial[0]);
       }
   } else {
     Slab slabs[WAVES];
@@ -102,7 +102,7 @@ DEVICE void gemm(const Problem& problem) {
       if (const int ahead = k_tile + STAGES - 1; ahead < K_TILES) {
         input.copy(memory.input[ahead % STAGES], ahead);
         weights.copy(memory.weights[ahead % STAGES], ahead);
-        scales.copy(memory, ahead % STAGES, ahead);
+        scales.copy_tokens(memory, ahead % STAGES, ahead), scales.copy_weights(memory, ahead % STAGES, ahead);
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
       if (k_tile >= 0 && (SWAP || first_p_row(0) < tile.tokens)) multiply_stage(memory, tile, k_tile, sums);

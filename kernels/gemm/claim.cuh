@@ -1,13 +1,13 @@
 // Tiles of unequal cost, on SM 9.0. A cluster's first tile is dealt. Near the end of each, one loading thread claims the
 // next from a counter in global memory, and posts it in a ring in the shared memory of the cluster's blocks:
 //
-//   tile of turn t + 1 = clusters + counter++,  in claims[t % CLAIM_SLOTS]
+//   tile of turn t + 1 = clusters + counter++,  in claims[t % TURN_SLOTS]
 //
 // Which cluster computes a tile depends on timing, and no sum does.
 
 // The whole block calls this, ahead of the barrier that starts the kernel.
 DEVICE void clear_claims() {
-  if (threadIdx.x >= CLAIM_SLOTS) return;
+  if (threadIdx.x >= TURN_SLOTS) return;
   block_memory().claims[threadIdx.x] = 0;
   if constexpr (CLUSTER > 1) asm volatile("fence.acq_rel.cluster;" ::: "memory");
 }
@@ -37,16 +37,19 @@ struct Walk : Deal {
   DEVICE Walk(const Problem& problem) : Deal(problem) {}
   DEVICE bool claims() const { return Problem::CLAIMS && count > clusters(); }
 
-  // Every tile makes one claim, so the last wraps the counter to 0.
-  DEVICE u32 claim(const Problem& problem) const { return atomicInc(problem.claim_counter(), count - 1); }
+  // Every tile makes one claim, so the last wraps the counter to 0. A warp calls this, and its first lane gets it.
+  DEVICE u32 claim(const Problem& problem) const {
+    await_earlier_kernels();
+    return threadIdx.x % 32 ? 0 : atomicInc(problem.claim_counter(), count - 1);
+  }
 
   DEVICE void post(u32 claimed) const {
-    u64& slot = block_memory().claims[turn % CLAIM_SLOTS];
+    u64& slot = block_memory().claims[turn % TURN_SLOTS];
     UNROLL for (int rank = 0; rank < CLUSTER; rank++) post_in(rank, slot, clusters() + claimed, turn + 1);
   }
 
   DEVICE void advance() {
-    if (claims()) index = await_post(block_memory().claims[turn % CLAIM_SLOTS], turn + 1);
+    if (claims()) index = await_post(block_memory().claims[turn % TURN_SLOTS], turn + 1);
     else Deal::advance();
     turn++;
   }

@@ -5,6 +5,7 @@
 template <int ROWS, int PITCH, int ROW_BYTES, int THREADS>
 struct RowCopier {
   static constexpr int CHUNKS = PITCH / 16, STEP = THREADS / CHUNKS, PASSES = cdiv(ROWS, STEP);
+  static_assert(STEP % 4 == 0, "a pass changes the swizzle by a constant");
   const u8* source;
   int row, chunk, rows, source_rows[PASSES];
 
@@ -19,11 +20,12 @@ struct RowCopier {
   DEVICE void copy_passes(u8* stage, int k_tile) const {
     const bool inside = ROW_BYTES % PITCH == 0 || k_tile * PITCH + 16 * chunk < ROW_BYTES;
     const u8* from = source + (inside ? k_tile * PITCH : -16 * chunk);
+    asm("" : "+l"(from));  // Each address is then one multiply-add.
     const u32 to = shared_address(stage) + swizzled<PITCH>(row, chunk);
     UNROLL for (int i = 0; i < COUNT; i++) {
-      if (source_rows[i] < 0) continue;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + i * STEP * PITCH),
-                   "l"(from + (u64)(u32)source_rows[i] * ROW_BYTES), "r"(inside ? 16 : 0));
+      asm volatile("{\n .reg .pred wanted;\n setp.ge.s32 wanted, %3, 0;\n @wanted cp.async.cg.shared.global [%0], [%1], 16, %2;\n}"
+                   ::"r"((to ^ i * STEP % 8 * 16) + i * STEP * PITCH), "l"(from + (u64)(u32)source_rows[i] * ROW_BYTES),
+                   "r"(inside ? 16 : 0), "r"(source_rows[i]));
     }
   }
 
@@ -93,40 +95,40 @@ DEVICE Slab slab_in(const Shared& memory, int stage, int wave, int k_tile) {
 
 template <int THREADS>
 struct ScaleCopier {
-  static constexpr int PASSES = cdiv(BLOCK_M, THREADS);
-  static constexpr int K_BLOCKS = cdiv(SHAPE_K, SCALE_DEPTH), N_BLOCKS = cdiv(SHAPE_N, SCALE_WIDTH);
-  const float *token[PASSES], *weight;
-  int thread, k_stride;
+  static constexpr int PASSES = cdiv(BLOCK_M, THREADS), N_BLOCKS = cdiv(SHAPE_N, SCALE_WIDTH);
+  const float *token[GATHER ? PASSES : 1], *weight;
+  int thread, tokens, row_stride, k_stride;
 
   template <class Problem>
-  DEVICE ScaleCopier(const Problem& problem, const Tile& tile, int thread) : thread(thread) {
+  DEVICE ScaleCopier(const Problem& problem, const Tile& tile, int thread)
+      : thread(thread), tokens(tile.tokens), row_stride(problem.scale_row_stride), k_stride(problem.scale_k_stride) {
     if constexpr (BLOCK_SCALED) {
-      k_stride = problem.scale_k_stride;
-      UNROLL for (int i = 0; i < PASSES; i++) {
+      UNROLL for (int i = 0; i < (GATHER ? PASSES : 1); i++) {
         const int r = thread + i * THREADS;
-        token[i] = nullptr;
-        if (r < tile.tokens)
-          token[i] = problem.input_scales + (u64)problem.input_row(tile.segment, tile.token + r) * problem.scale_row_stride;
+        token[i] = problem.input_scales + (u64)(u32)(r < tokens ? problem.input_row(tile.segment, tile.token + r) : 0) * (u32)row_stride;
       }
-      const int block = min(tile.column / SCALE_WIDTH + thread % TILE_SCALES, N_BLOCKS - 1);
+      const int block = min((tile.column + thread % TILE_SCALES * SCALE_SPAN) / SCALE_WIDTH, N_BLOCKS - 1);
       const int half = problem.matrix_of(tile.segment) * HALVES + thread / TILE_SCALES;
       weight = problem.weight_scales + ((u64)half * N_BLOCKS + block) * K_BLOCKS;
     }
   }
 
-  static DEVICE void copy_one(float* to, const float* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from));
+  static DEVICE void copy_one(float* to, const float* from, u32 wanted) {
+    asm volatile("{\n .reg .pred wanted;\n setp.ne.u32 wanted, %2, 0;\n @wanted cp.async.ca.shared.global [%0], [%1], 4;\n}"
+                 ::"r"(shared_address(to)), "l"(from), "r"(wanted));
   }
 
-  DEVICE void copy(Shared& memory, int stage, int k_tile) const {
-    if constexpr (BLOCK_SCALED) {
-      UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
-        const int block = min(k_tile * BLOCK_K / SCALE_DEPTH + part, K_BLOCKS - 1);
-        Scales& scales = memory.scales[stage][part];
-        UNROLL for (int i = 0; i < PASSES; i++)
-          if (token[i]) copy_one(&scales.token[thread + i * THREADS], token[i] + (u64)block * k_stride);
-        if (thread < HALVES * TILE_SCALES) copy_one(&scales.weight[0][0] + thread, weight + block);
+  DEVICE void copy_tokens(Shared& memory, int stage, int k_tile) const {
+    UNROLL for (int part = 0; BLOCK_SCALED && part < SCALES_PER_STAGE; part++)
+      UNROLL for (int i = 0; i < PASSES; i++) {
+        const float* const own = GATHER ? token[i] : token[0] + (u64)i * THREADS * row_stride;
+        const int r = thread + i * THREADS;
+        copy_one(&memory.scales[stage][part].token[r], own + (u64)k_block(k_tile, part) * k_stride, r < tokens);
       }
-    }
+  }
+
+  DEVICE void copy_weights(Shared& memory, int stage, int k_tile) const {
+    UNROLL for (int part = 0; BLOCK_SCALED && part < SCALES_PER_STAGE; part++)
+      copy_one(&memory.scales[stage][part].weight[0][0] + thread, weight + k_block(k_tile, part), thread < HALVES * TILE_SCALES);
   }
 };

@@ -1,30 +1,31 @@
 // From a warp's sums to the output, which is row-major with SHAPE_N columns.
 
-// A token's factors for its sums and for the bias.
-struct Factors {
-  float sum, bias;
-};
-
 // One output from its sums; `up` is used only with GATED.
 template <class Problem>
-DEVICE float finish(const Problem& problem, const Tile& tile, Factors token, int column, float sum, float up) {
+DEVICE float finish(const Problem& problem, const Tile& tile, float token, int column, float sum, float up) {
   const auto scaled = [&](float value, int half) {
     const int row = half * SHAPE_N + (SHAPE_N % CLUSTER_COLUMNS ? min(column, SHAPE_N - 1) : column);
-    return value * (token.sum * problem.weight_factor(tile.segment, row)) + problem.bias(tile.segment, row) * token.bias;
+    return value * (token * problem.weight_factor(tile.segment, row)) + problem.bias(tile.segment, row);
   };
   return problem.activate(scaled(sum, 0), GATED ? scaled(up, 1) : 0.f);
 }
 
+// A token's row of the output. A null pointer cannot stand for none: ptxas may test it before the zero has landed.
+struct Row {
+  u8* start;
+  bool is_there;
+};
+
+// The tile has a token.
 template <class Problem>
-DEVICE u8* output_of(const Problem& problem, const Tile& tile, int token) {
-  if (token >= tile.tokens) return nullptr;
-  return (u8*)problem.output + (u64)problem.output_row(tile.segment, tile.token + token) * SHAPE_N * bytes_of(OUTPUT);
+DEVICE Row output_of(const Problem& problem, const Tile& tile, int token) {
+  const u32 row = problem.output_row(tile.segment, tile.token + min(token, tile.tokens - 1));
+  return {(u8*)problem.output + (u64)row * (SHAPE_N * bytes_of(OUTPUT)), token < tile.tokens};
 }
 
 template <class Problem>
-DEVICE Factors factors_of(const Problem& problem, const Tile& tile, int token) {
-  const int own = tile.token + min(token, tile.tokens - 1);
-  return {problem.token_factor(tile.segment, own), problem.bias_factor(tile.segment, own)};
+DEVICE float factor_of(const Problem& problem, const Tile& tile, int token) {
+  return problem.token_factor(tile.segment, tile.token + min(token, tile.tokens - 1));
 }
 
 // Whether this warp has any token in a wave of an unswapped tile.
@@ -32,18 +33,18 @@ DEVICE bool has_rows(const Tile& tile, int wave) { return uniform(tile.tokens - 
 
 constexpr bool WIDE_STORES = OUTPUT != F32 && SHAPE_N % 4 == 0;
 
-DEVICE void store_one(u8* row, int column, float value) {
-  if (!row || column >= SHAPE_N) return;
-  if constexpr (OUTPUT == F32) ((float*)row)[column] = value;
-  else ((u16*)row)[column] = pack<OUTPUT>(value, 0.f);
+DEVICE void store_one(Row row, int column, float value) {
+  if (!row.is_there || column >= SHAPE_N) return;
+  if constexpr (OUTPUT == F32) ((float*)row.start)[column] = value;
+  else ((u16*)row.start)[column] = pack<OUTPUT>(value, 0.f);
 }
 
 // Four lanes hold 16 columns of a row, two in `low` and two in `high` each. They trade halves, so that each stores 8
 // bytes and together they fill a sector.
-DEVICE void store_sixteen(u8* row, int first_column, u32 low, u32 high) {
+DEVICE void store_sixteen(Row row, int first_column, u32 low, u32 high) {
   const int lane = threadIdx.x % 4, odd = lane % 2, column = first_column + 8 * odd + 4 * (lane / 2);
   const u32 traded = __shfl_xor_sync(~0u, odd ? low : high, 1);
-  if (row && column < SHAPE_N) __stwb((uint2*)(row + 2 * column), odd ? uint2{traded, high} : uint2{low, traded});
+  if (row.is_there && column < SHAPE_N) __stwb((uint2*)(row.start + 2 * column), odd ? uint2{traded, high} : uint2{low, traded});
 }
 
 DEVICE u32 transposed(u32 pairs) {
@@ -55,7 +56,7 @@ DEVICE u32 transposed(u32 pairs) {
 template <class Problem, class Put>
 DEVICE void finish_rows(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], Put put) {
   const int token = first_p_row(wave) + threadIdx.x % 32 / 4;
-  const Factors factors[2] = {factors_of(problem, tile, token), factors_of(problem, tile, token + 8)};
+  const float factors[2] = {factor_of(problem, tile, token), factor_of(problem, tile, token + 8)};
   UNROLL for (int first = 0; first < TILE_COLUMNS; first += 16) {
     float values[2][4];
     UNROLL for (int e = 0; e < 8; e++) {
@@ -69,7 +70,7 @@ DEVICE void finish_rows(const Problem& problem, const Tile& tile, int wave, cons
 template <class Problem>
 DEVICE void store_rows(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS]) {
   const int token = first_p_row(wave) + threadIdx.x % 32 / 4;
-  u8* const rows[2] = {output_of(problem, tile, token), output_of(problem, tile, token + 8)};
+  const Row rows[2] = {output_of(problem, tile, token), output_of(problem, tile, token + 8)};
   finish_rows(problem, tile, wave, sums, [&](int first, const float (&values)[2][4]) {
     UNROLL for (int row = 0; row < 2; row++) {
       const auto& own = values[row];
@@ -86,12 +87,12 @@ DEVICE void store_rows(const Problem& problem, const Tile& tile, int wave, const
 // Tokens along Q: the warp has 16 columns of every token. `put(j, values[4])` takes 8 tokens at a time, laid out as sums.
 template <class Problem, class Put>
 DEVICE void finish_columns(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], const float (&up)[SUMS], Put put) {
-  const int lane = threadIdx.x % 32, first = tile.column + first_p_row(wave);
+  const int lane = threadIdx.x % 32, first = tile.column + first_p_row(wave), tokens = uniform(tile.tokens);
   UNROLL for (int j = 0; j < SUMS / 4; j++) {
-    if (j % 4 == 0 && 8 * j >= tile.tokens) break;  // Between branches, the loads of several steps overlap.
+    if (j % 4 == 0 && 8 * j >= tokens) break;  // Between branches, the loads of several steps overlap.
     float values[4];
     UNROLL for (int e = 0; e < 4; e++) {
-      const Factors token = factors_of(problem, tile, 8 * j + lane % 4 * 2 + e % 2);
+      const float token = factor_of(problem, tile, 8 * j + lane % 4 * 2 + e % 2);
       values[e] = finish(problem, tile, token, first + lane / 4 + e / 2 * 8, sums[4 * j + e], up[4 * j + e]);
     }
     put(j, values);
@@ -112,38 +113,36 @@ DEVICE void store_columns(const Problem& problem, const Tile& tile, int wave, co
 }
 
 #if STAGED_COLUMNS
-static_assert(!SWAP && OUTPUT != F32 && SHAPE_N % 8 == 0 && SPLIT_K == 1, "rows leave in multiples of 16 bytes");
+static_assert(OUTPUT != F32 && SHAPE_N % 8 == 0 && SPLIT_K == 1, "rows leave in multiples of 16 bytes");
+static_assert(!SWAP || STAGED_COLUMNS == TILE_COLUMNS, "a swapped tile is staged whole");
 
-DEVICE void await_staged_rows() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
-
-// Stores the first columns, and leaves the rest in shared memory for the copy engine, so that the next tile starts while
-// they go out.
+// Stores the first columns, and leaves the rest in shared memory for the storing warps.
 template <class Problem>
 DEVICE void stage_rows(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS]) {
   constexpr int DIRECT = TILE_COLUMNS - STAGED_COLUMNS;
-  const int lane = threadIdx.x % 32, token = first_p_row(wave) + lane % 16, column = tile.column + DIRECT;
-  const u32 staged = shared_address(block_memory().outbox) + token * STAGING_PITCH;
-  u8* const row = output_of(problem, tile, token);
-  u8* rows[2];
-  UNROLL for (int i = 0; i < 2; i++) rows[i] = (u8*)__shfl_sync(~0u, (u64)row, lane / 4 + 8 * i);
-  if (wave == 0) await_staged_rows();
-  __syncwarp();
+  const int lane = threadIdx.x % 32, token = first_p_row(wave) + lane / 4;
+  Row rows[2];
+  if constexpr (DIRECT > 0) rows[0] = output_of(problem, tile, token), rows[1] = output_of(problem, tile, token + 8);
   finish_rows(problem, tile, wave, sums, [&](int first, const float (&v)[2][4]) {
     const u32 low[2] = {pack<OUTPUT>(v[0][0], v[0][1]), pack<OUTPUT>(v[1][0], v[1][1])};
     const u32 high[2] = {pack<OUTPUT>(v[0][2], v[0][3]), pack<OUTPUT>(v[1][2], v[1][3])};
     if (first < DIRECT) {
       UNROLL for (int i = 0; i < 2; i++) store_sixteen(rows[i], tile.column + first, low[i], high[i]);
     } else {
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(staged + 2 * (first - DIRECT) + lane / 16 * 16),
-                   "r"(low[0]), "r"(low[1]), "r"(high[0]), "r"(high[1]));
+      const u32 to = staged_at(first_p_row(wave) + lane % 16, (first - DIRECT) / 8 + lane / 16);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(low[0]), "r"(low[1]), "r"(high[0]), "r"(high[1]));
     }
   });
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncwarp();
-  if (row && lane < 16 && column < SHAPE_N) {
-    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n cp.async.bulk.commit_group;" ::"l"(row + 2 * column),
-                 "r"(staged), "r"(2 * min(STAGED_COLUMNS, SHAPE_N - column)) : "memory");
-  }
+}
+
+template <class Problem>
+DEVICE void stage_columns(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], const float (&up)[SUMS]) {
+  const int lane = threadIdx.x % 32;
+  const u32 staged = staged_at(lane % 8, first_p_row(wave) / 8 + lane / 8 % 2);
+  finish_columns(problem, tile, wave, sums, up, [&](int j, const float (&v)[4]) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(staged + 8 * j * (OUTPUT_MAP ? 128 : STAGING_PITCH)),
+                 "r"(pack<OUTPUT>(v[0], v[1])), "r"(pack<OUTPUT>(v[2], v[3])));
+  });
 }
 #endif
 
@@ -152,7 +151,9 @@ template <class Problem>
 DEVICE void store_tile(const Problem& problem, const Tile& tile, const float (&sums)[WAVES][SUMS]) {
   UNROLL for (int wave = 0; wave < (SWAP && GATED ? 1 : WAVES); wave++) {
     if (!SWAP && !has_rows(tile, wave)) break;
-#if SWAP
+#if SWAP && STAGED_COLUMNS
+    stage_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
+#elif SWAP
     store_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
 #elif STAGED_COLUMNS
     stage_rows(problem, tile, wave, sums[wave]);

@@ -1,6 +1,6 @@
-// The kernel on SM 9.0: one warpgroup loads stages, and the one or two here multiply them with `wgmma` and store the sums.
+// The kernel on SM 9.0: one warpgroup loads and stores, and the one or two here multiply with `wgmma`.
 
-constexpr int THREADS = 32 * MATH_WARPS + LOAD_THREADS;
+constexpr int THREADS = 32 * MATH_WARPS + 128;
 // Two math warpgroups with large tiles need the registers that the loading one can spare.
 constexpr bool MOVES_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
 constexpr int LOAD_REGISTERS = GATHER ? 56 : 40, MATH_REGISTERS = GATHER ? 224 : 232;
@@ -17,7 +17,7 @@ static_assert(INPUT == WEIGHTS, "not on this path");
 // that block is this one.
 DEVICE bool gather_sums(Shared& memory, float (&sums)[WAVES][SUMS]) {
   constexpr int QUADS = WAVES * SUMS / 4;
-  const int warp = threadIdx.x / 32, owner = warp % SPLIT_K, rank = cluster_rank();
+  const int warp = uniform(threadIdx.x / 32), owner = warp % SPLIT_K, rank = cluster_rank();
   const auto slot = [&](int sender) { return memory.outbox + (sender * OWNED_WARPS + warp / SPLIT_K) * QUADS * 32 + threadIdx.x % 32; };
   float* const flat = &sums[0][0];
   if (rank != owner) {
@@ -37,51 +37,67 @@ DEVICE bool gather_sums(Shared& memory, float (&sums)[WAVES][SUMS]) {
 template <class Problem>
 DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup) {
   Cursor at;
-  if (TAKES_TURNS && warpgroup == 1) give_turn(0);
-  for (Walk walk(problem); walk.goes_on(); walk.advance()) {
-    const Tile tile = tile_at(problem, walk.index);
+  Walk walk(problem);
+  await_earlier_kernels();
+  for (; walk.goes_on(); walk.advance()) {
     float sums[WAVES][SUMS] = {};
-    problem.expect_columns(tile.segment, tile.column + threadIdx.x);
+    await_stage(memory, at);
+    const Tile tile = skewed(problem, posted_tile(memory, walk.turn));
+    problem.expect(tile);
     const int tokens = uniform(tile.tokens), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
     if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply_narrowest<NARROWS ? WIDTH_STEP : Q_ROWS>(tokens, tile, memory, warpgroup, at, sums);
     else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
     else multiply<0>(tile, memory, warpgroup, at, sums);
-    if (SPLIT_K == 1 || gather_sums(memory, sums)) store_tile(problem, tile, sums);
+    if constexpr (STAGED_COLUMNS) barrier_wait(memory.drained, walk.turn % 2 ^ 1);
+    // Reading the tile again spares the main loop its registers.
+    if (SPLIT_K == 1 || gather_sums(memory, sums)) store_tile(problem, posted_tile(memory, walk.turn), sums);
+    if constexpr (STAGED_COLUMNS) {
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) barrier_arrive(memory.staged[warpgroup]);
+    }
   }
-#if STAGED_COLUMNS
-  await_staged_rows();
-#endif
+}
+
+DEVICE void init_barriers(Shared& memory) {
+  UNROLL for (int stage = 0; stage < STAGES; stage++) {
+    barrier_init(memory.full[stage], FULL_ARRIVALS);
+    barrier_init(memory.empty[stage], PAIR == ALONE ? MATH_WARPS : 2 * MATH_WARPS);
+  }
+  if constexpr (STAGED_COLUMNS) barrier_init(memory.staged[0], 4), barrier_init(memory.staged[1], 4), barrier_init(memory.drained, 1);
+  if constexpr (SPLIT_K > 1) {
+    const int owned_warps = (MATH_WARPS - cluster_rank() + SPLIT_K - 1) / SPLIT_K;
+    barrier_init(memory.summed, 1);
+    barrier_expect(memory.summed, owned_warps * (SPLIT_K - 1) * WAVES * SUMS * 128);
+  }
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 template <class Problem>
 DEVICE void gemm(const Problem& problem) {
   Shared& memory = block_memory();
-  const int warpgroup = uniform(threadIdx.x / 128);
-  if (threadIdx.x < STAGES) {
-    barrier_init(memory.full[threadIdx.x], COPIES ? 1 + LOAD_THREADS : 1);
-    barrier_init(memory.empty[threadIdx.x], PAIR == ALONE ? MATH_WARPS : 2 * MATH_WARPS);
-    if (SPLIT_K > 1 && threadIdx.x == 0) {
-      const int owned_warps = (MATH_WARPS - cluster_rank() + SPLIT_K - 1) / SPLIT_K;
-      barrier_init(memory.summed, 1);
-      barrier_expect(memory.summed, owned_warps * (SPLIT_K - 1) * WAVES * SUMS * 128);
-    }
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  } else if (threadIdx.x == 32 * MATH_WARPS) {
-    if (!PACKED) prefetch_map(problem.weight_map);
-    if (!GATHER || problem.mapped_rows() > 0) prefetch_map(problem.input_map);
-  }
+  const int warp = uniform(threadIdx.x / 32), other = warp - MATH_WARPS;
+  if (warp == 0 && elected()) init_barriers(memory);
+  if (other == 0 && !PACKED && elected()) prefetch_map(problem.weight_map);
+  if (other == 1 && (!GATHER || problem.mapped_rows() > 0) && elected()) prefetch_map(problem.input_map);
   if constexpr (Problem::CLAIMS) clear_claims();
   if constexpr (CLUSTER > 1) cluster_sync();
   else __syncthreads();
-  if (Problem::FORESEEN && !SWAP && threadIdx.x == 32 * MATH_WARPS - 32) prefetch_weights(problem);
-  await_earlier_kernels();
-  problem.survey();
+  if (!problem.is_settled()) {
+    if (Problem::FORESEEN && !SWAP && warp == 0 && elected()) prefetch_weights(problem);
+    await_earlier_kernels();
+    problem.survey();
+  } else if (problem.admits_early() && other != 0) {
+    admit_next_kernel();
+  }
 
-  if (warpgroup == WARPGROUPS) {
+  if (other >= 0) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOAD_REGISTERS));
-    load_tiles(problem, memory);
+    if (other == 0) load_weights(problem, memory);
+    else if (other <= INPUT_WARPS) load_input(problem, memory, other - 1);
+    else if (HAS_SCALE_WARP && other == 2) load_scales(problem, memory);
+    else if (STAGED_COLUMNS && other == 3) store_tiles(problem, memory);
   } else {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MATH_REGISTERS));
-    compute_tiles(problem, memory, warpgroup);
+    compute_tiles(problem, memory, warp / 4);
   }
 }

@@ -1,9 +1,16 @@
-// The loading warpgroup on SM 9.0. It fills a ring of stages, by TMA where it can, and runs ahead into the next tile. A
+// The loading warps on SM 9.0. They fill a ring of stages, by TMA where they can, and run ahead into the next tile. A
 // stage's `full` barrier says that its data has landed, and its `empty` barrier that every warp which reads it, in both
 // blocks of a pair, has finished.
+//
+// Each copy takes a warp a hundred cycles or so, which is much of a thin tile's stage. So the weights, the input and the
+// scales have a warp each; or up to three gather the input with its scales.
 
-constexpr int LOAD_THREADS = 128;
-constexpr bool COPIES = GATHER || BLOCK_SCALED;
+constexpr int INPUT_WARPS = GATHER ? least(cdiv(BLOCK_M, 8), STAGED_COLUMNS ? 2 : 3) : 1, INPUT_THREADS = 32 * INPUT_WARPS;
+constexpr bool HAS_SCALE_WARP = BLOCK_SCALED && !GATHER;
+// Copying each token's scale on its own takes a tenth of a large tile's speed.
+constexpr bool BULK_SCALES = HAS_SCALE_WARP && !SWAP;
+constexpr int SCALE_ARRIVALS = BULK_SCALES ? HALVES * TILE_SCALES : HAS_SCALE_WARP ? 32 : 0;
+constexpr int FULL_ARRIVALS = 1 + (GATHER ? INPUT_THREADS : 1) + SCALE_ARRIVALS;
 
 // A place in the ring of stages.
 struct Cursor {
@@ -14,19 +21,36 @@ struct Cursor {
   }
 };
 
-// The first input row of a tile whose rows TMA can load, or -1 if they must be gathered. Gathered rows often follow one
-// another after all. Each loading warp looks for itself.
-template <class Problem>
-DEVICE int first_of_run(const Problem& problem, const Tile& tile) {
-  if constexpr (!GATHER) return tile.segment.first_row + tile.token;
-  if (problem.mapped_rows() == 0 || tile.tokens < BLOCK_M) return -1;
-  const int first = problem.input_row(tile.segment, tile.token);
-  bool follows = first <= problem.mapped_rows() - BLOCK_M;
-  UNROLL for (int i = 0; i < cdiv(BLOCK_M, 32); i++) {
-    const int r = min(32 * i + (int)threadIdx.x % 32, BLOCK_M - 1);
-    follows &= problem.input_row(tile.segment, tile.token + r) == first + r;
+template <class Fill>
+DEVICE void fill_stages(const Tile& tile, Shared& memory, Cursor& at, Fill fill) {
+  _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
+    barrier_wait(memory.empty[at.stage], at.parity ^ 1);
+    fill(at.stage, k_tile);
   }
-  return __all_sync(~0u, follows) ? first : -1;
+}
+
+template <class Problem>
+DEVICE bool has_bulk_scales(const Problem& problem) {
+  return BULK_SCALES && problem.scale_row_stride == 1;
+}
+
+template <class Problem>
+DEVICE Tile skewed(const Problem& problem, Tile tile) {
+  if (!has_bulk_scales(problem)) return tile;
+  tile.skew = (u64)problem.input_scales / 4 + tile.segment.first_row + tile.token, tile.skew_step = problem.scale_k_stride;
+  return tile;
+}
+
+// Finding a tile takes divisions, and perhaps a load, for which the tensor cores would wait. So the math warps are told,
+// and may read it once its first stage is full.
+DEVICE void post_tile(Shared& memory, u32 turn, const Tile& tile) {
+  memory.tiles[turn % TURN_SLOTS] = {tile.segment.group, tile.segment.first_row + tile.token, tile.tokens, tile.column};
+  __syncwarp();
+}
+
+DEVICE Tile posted_tile(const Shared& memory, u32 turn) {
+  const int4 words = memory.tiles[turn % TURN_SLOTS];
+  return {{words.x}, words.y, words.z, words.w, k_bound(0), k_bound(1)};
 }
 
 // A tensor map's box is a whole operand of a stage, or half of one that is shared or gated.
@@ -34,13 +58,12 @@ constexpr int BOXES = GATED || PAIR == SHARE_WEIGHTS ? 2 : 1;
 DEVICE int row_of_box(const Tile& tile, int box) { return tile.column + box * (GATED ? SHAPE_N : BLOCK_N / 2); }
 
 template <class Problem>
-DEVICE void start_tma(const Problem& problem, const Tile& tile, int run, Shared& memory, int stage, int k_tile) {
+DEVICE void start_weights(const Problem& problem, const Tile& tile, Shared& memory, int stage, int k_tile) {
   u64& full = memory.full[stage];
   const int k = k_tile * BLOCK_K, rank = cluster_rank(), matrix = problem.matrix_of(tile.segment);
   const TensorMap* map = problem.map_of(tile.segment);
   const bool once = Problem::STREAMED_ROWS > 0 && tile.segment.rows <= Problem::STREAMED_ROWS;
-  const bool loads_input = !GATHER || run >= 0;
-  barrier_expect(full, STAGE_WEIGHT_BYTES + (loads_input ? 128 * BLOCK_M : 0));
+  barrier_expect(full, STAGE_WEIGHT_BYTES);
   if constexpr (PACKED) {
     UNROLL for (int slab = 0; slab < BLOCK_N / 64; slab++)
       bulk_load(memory.weights[stage] + slab * SLAB_BYTES, strip_of(problem, tile, slab) + slab_start(k_tile), SLAB_BYTES, full, once);
@@ -50,14 +73,10 @@ DEVICE void start_tma(const Problem& problem, const Tile& tile, int run, Shared&
     UNROLL for (int box = 0; box < BOXES; box++)
       tma_load<false>(memory.weights[stage] + box * BLOCK_N / 2 * 128, map, k, row_of_box(tile, box), matrix, full, once);
   }
-  if (loads_input) {
-    const int own = PAIR == SHARE_INPUT ? rank * BLOCK_M / 2 : 0, row = run + own;
-    tma_load<PAIR == SHARE_INPUT>(memory.input[stage] + own * 128, problem.input_map, k, row, 0, full);
-  }
 }
 
-// While the kernel ahead drains, the weights of two stages can come as far as L2. More, or any for the small batches of
-// a swapped tile, only hold up the real copies.
+// Weights that the kernel ahead may still write can come as far as L2. More than two stages, or any for the small batches
+// of a swapped tile, only hold up the real copies.
 template <class Problem>
 DEVICE void prefetch_weights(const Problem& problem) {
   const Deal deal(problem);
@@ -70,31 +89,109 @@ DEVICE void prefetch_weights(const Problem& problem) {
         tma_prefetch(problem.map_of(tile.segment), k_tile * BLOCK_K, row_of_box(tile, box), problem.matrix_of(tile.segment));
 }
 
+// With settled weights, this is the warp that holds the next kernel back until all of this one's are on their way.
 template <class Problem>
-DEVICE void load_tiles(const Problem& problem, Shared& memory) {
-  const int thread = threadIdx.x % LOAD_THREADS;
-  if (!COPIES && thread >= 32) return;
+DEVICE void load_weights(const Problem& problem, Shared& memory) {
   Cursor at;
   for (Walk walk(problem); walk.goes_on(); walk.advance()) {
     const Tile tile = tile_at(problem, walk.index);
-    const bool claims = walk.claims() && thread == 0 && cluster_rank() == 0;
+    const bool claims = walk.claims() && cluster_rank() == 0;
     u32 claimed;
-    const ScaleCopier<LOAD_THREADS> scales(problem, tile, thread);
-    const auto input = input_copier<LOAD_THREADS>(problem, tile, thread);
-    const int run = first_of_run(problem, tile);
-    _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
+    post_tile(memory, walk.turn, tile);
+    fill_stages(tile, memory, at, [&](int stage, int k_tile) {
+      if (elected()) start_weights(problem, tile, memory, stage, k_tile);
       if (claims && k_tile == max(K_TILES - 3, 0)) claimed = walk.claim(problem);
-      barrier_wait(memory.empty[at.stage], at.parity ^ 1);
-      if (thread == 0) start_tma(problem, tile, run, memory, at.stage, k_tile);
-      if (GATHER && run < 0) input.copy(memory.input[at.stage], k_tile);
-      scales.copy(memory, at.stage, k_tile);
-      if constexpr (COPIES) barrier_arrive_after_copies(memory.full[at.stage]);
-    }
-    if (claims) walk.post(claimed);
-    if (thread < 32) problem.foresee(tile.segment, tile.token, tile.tokens);
+    });
+    if (claims && threadIdx.x % 32 == 0) walk.post(claimed);
   }
+  if (problem.admits_early()) admit_next_kernel();
   // A block must outlive its partner's last arrivals on its barriers.
   if constexpr (PAIR != ALONE)
     for (int i = 0; i < STAGES; i++, at.advance()) barrier_wait(memory.empty[at.stage], at.parity ^ 1);
+}
+
+// The first input row of a tile whose rows TMA can load, or -1 if they must be gathered. Gathered rows often follow one
+// another after all. Each warp looks for itself.
+template <class Problem>
+DEVICE int first_of_run(const Problem& problem, const Tile& tile) {
+  if constexpr (!GATHER) return tile.segment.first_row + tile.token;
+  if (problem.mapped_rows() == 0 || tile.tokens < BLOCK_M) return -1;
+  const int first = problem.input_row(tile.segment, tile.token);
+  bool follows = first <= problem.mapped_rows() - BLOCK_M;
+  UNROLL for (int i = 0; i < cdiv(BLOCK_M, 32); i++) {
+    const int r = min(32 * i + (int)threadIdx.x % 32, BLOCK_M - 1);
+    follows &= problem.input_row(tile.segment, tile.token + r) == first + r;
+  }
+  return uniform(__all_sync(~0u, follows) ? first : -1);
+}
+
+template <class Problem>
+DEVICE void start_input(const Problem& problem, int run, Shared& memory, int stage, int k_tile) {
+  const int own = PAIR == SHARE_INPUT ? cluster_rank() * BLOCK_M / 2 : 0;
+  if constexpr (GATHER) barrier_expect_more(memory.full[stage], 128 * BLOCK_M);
+  else barrier_expect(memory.full[stage], 128 * BLOCK_M);
+  tma_load<PAIR == SHARE_INPUT>(memory.input[stage] + own * 128, problem.input_map, k_tile * BLOCK_K, run + own, 0, memory.full[stage]);
+}
+
+template <class Problem>
+DEVICE void load_input(const Problem& problem, Shared& memory, int warp) {
+  const u32 thread = 32 * warp + threadIdx.x % 32;
+  Cursor at;
+  for (Walk walk(problem); walk.goes_on(); walk.advance()) {
+    const Tile tile = tile_at(problem, walk.index);
+    const ScaleCopier<INPUT_THREADS> scales(problem, tile, thread);
+    const auto input = input_copier<INPUT_THREADS>(problem, tile, thread);
+    const int run = first_of_run(problem, tile);
+    await_earlier_kernels();
+    fill_stages(tile, memory, at, [&](int stage, int k_tile) {
+      if (GATHER && run < 0) input.copy(memory.input[stage], k_tile);
+      else if ((!GATHER || warp == 0) && elected()) start_input(problem, run, memory, stage, k_tile);
+      if constexpr (GATHER) {
+        scales.copy_tokens(memory, stage, k_tile), scales.copy_weights(memory, stage, k_tile);
+        __syncwarp();
+        barrier_arrive_after_copies(memory.full[stage]);
+      }
+    });
+  }
+  if constexpr (GATHER) asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// They are copied in whole runs of 16 bytes, which never cross into a page that has none of them.
+template <class Problem>
+DEVICE void start_token_scales(const Problem& problem, const Tile& tile, Shared& memory, int stage, int k_tile) {
+  UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
+    const u32 skew = tile.skew_at(k_tile, part), bytes = (skew + tile.tokens + 3) / 4 * 16;
+    const float* const first = problem.input_scales + tile.segment.first_row + tile.token + (u64)k_block(k_tile, part) * tile.skew_step;
+    barrier_expect_more(memory.full[stage], bytes);
+    bulk_load((u8*)memory.scales[stage][part].token, (const u8*)(first - skew), bytes, memory.full[stage], false);
+  }
+}
+
+template <class Problem>
+DEVICE void load_scales(const Problem& problem, Shared& memory) {
+  const int lane = threadIdx.x % 32;
+  Cursor at;
+  for (Walk walk(problem); walk.goes_on(); walk.advance()) {
+    const Tile tile = skewed(problem, tile_at(problem, walk.index));
+    const ScaleCopier<32> scales(problem, tile, lane);
+    const auto finish = [&](int stage, int k_tile) {
+      scales.copy_weights(memory, stage, k_tile);
+      __syncwarp();
+      if (lane < SCALE_ARRIVALS) barrier_arrive_after_copies(memory.full[stage]);
+    };
+    await_earlier_kernels();
+    if (has_bulk_scales(problem) && uniform(tile.tokens) > 0) {
+      fill_stages(tile, memory, at, [&](int stage, int k_tile) {
+        if (elected()) start_token_scales(problem, tile, memory, stage, k_tile);
+        finish(stage, k_tile);
+      });
+    } else {
+      fill_stages(tile, memory, at, [&](int stage, int k_tile) {
+        scales.copy_tokens(memory, stage, k_tile);
+        if constexpr (BULK_SCALES) barrier_hold_for_copies(memory.full[stage]);
+        finish(stage, k_tile);
+      });
+    }
+  }
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

@@ -2,7 +2,6 @@
 
 // A block-scaled tile too wide for two sets of sums takes its Q rows in two products.
 constexpr int Q_PARTS = !SWAP && WIDTH_STEP < Q_ROWS ? 2 : 1;
-constexpr bool TAKES_TURNS = BLOCK_SCALED && !SWAP && WARPGROUPS == 2 && WAVES * Q_PARTS == 1 && Q_ROWS > 128;
 
 DEVICE void hand_back(Shared& memory, int stage) {
   const int lane = threadIdx.x % 32;
@@ -22,39 +21,43 @@ struct Operands {
   DEVICE u32 slab(int wave) const { return p + wave * WARPGROUPS * 64 * 8; }
 };
 
-DEVICE void await_stage(Shared& memory, const Cursor& at, bool passed = false) {
-  barrier_wait(memory.full[at.stage], at.parity, passed);
-  if constexpr (GATHER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+DEVICE void await_stage(Shared& memory, const Cursor& at) {
+  barrier_wait(memory.full[at.stage], at.parity);
+  if constexpr (GATHER) fence_shared();
 }
 
-// While one warpgroup scales its sums, the other has the tensor cores. Whatever else can be done is done while a product
-// runs: reading its scales, and looking at the next stage's barrier.
+// While one warpgroup scales its sums, the other has the tensor cores. Nothing else may come between a warpgroup's
+// products, so it waits for the next stage and reads its scales while the last product of this one runs.
 template <int ACTIVE, int WIDTH>
 DEVICE void multiply_scaled(const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
   constexpr int STEPS = 4 / SCALES_PER_STAGE, USED = WIDTH / Q_PARTS / 2, PRODUCTS = ACTIVE * SCALES_PER_STAGE * Q_PARTS;
-  // Warpgroups that start their products together would also scale together, and leave the tensor cores idle.
-  const bool turns = TAKES_TURNS && uniform(tile.tokens) > 64;
-  bool passed = false;
+  const auto scaling = [&](int stage, int k_tile, int block, int wave) {
+    return Scaling(memory.scales[stage][block], tile, wave, tile.skew_at(k_tile, block));
+  };
   float partial[SUMS / Q_PARTS] = {};  // Left undefined, it can make ptxas serialise the products for want of registers.
+  Scaling own[ACTIVE], next[ACTIVE];
+  UNROLL for (int wave = 0; wave < ACTIVE; wave++) next[wave] = scaling(at.stage, tile.k_begin, 0, wave);
   _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++) {
     const int stage = at.stage;
     const Operands on(memory, stage, warpgroup);
-    await_stage(memory, at, passed);
+    UNROLL for (int wave = 0; wave < ACTIVE; wave++) own[wave] = next[wave];
     UNROLL for (int product = 0; product < PRODUCTS; product++) {
       const int wave = product / Q_PARTS / SCALES_PER_STAGE, block = product / Q_PARTS % SCALES_PER_STAGE, part = product % Q_PARTS;
       const bool last = product == PRODUCTS - 1;
-      if (turns) await_turn(warpgroup);
       wgmma_begin();
       UNROLL for (int i = block * STEPS; i < (block + 1) * STEPS; i++)
         wgmma<2 * USED>(partial, on.slab(wave) + 2 * i, on.q + part * 2 * USED * 8 + 2 * i, i % STEPS);
       wgmma_commit();
-      if (turns) give_turn(1 - warpgroup);
-      const Scaling scaling(memory.scales[stage][block], tile, wave);
-      if (last) at.advance(), passed = barrier_passed(memory.full[at.stage], at.parity);
+      if (block > 0 && part == 0) own[wave] = scaling(stage, k_tile, block, wave);
+      if (last) {
+        at.advance();
+        if (k_tile + 1 < tile.k_end) await_stage(memory, at);
+        UNROLL for (int wave = 0; wave < ACTIVE; wave++) next[wave] = scaling(at.stage, k_tile + 1, 0, wave);
+      }
       wgmma_wait<0>();
       pin<USED>(partial);
       if (last && !SWAP) hand_back(memory, stage);
-      scaling.add<USED>(sums[wave], partial, part * USED);
+      own[wave].add<USED>(sums[wave], partial, part * USED);
       if (last && SWAP) hand_back(memory, stage);
     }
   }
@@ -94,7 +97,7 @@ DEVICE void multiply_plain(const Tile& tile, Shared& memory, int warpgroup, Curs
   hand_back(memory, previous);
 }
 
-// Multiplies the first ACTIVE waves of a tile; the others have no tokens.
+// Multiplies the first ACTIVE waves of a tile, whose first stage is full. The other waves have no tokens.
 template <int ACTIVE, int WIDTH = Q_ROWS>
 DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Cursor& at, float (&sums)[WAVES][SUMS]) {
   if constexpr (ACTIVE == 0) {

@@ -3,27 +3,26 @@
 // A wait that lasts this long is a deadlock, and traps.
 #define LONGEST_WAIT_NS "2000000000"
 
+// True in one lane of a warp. Under any other test, ptxas wraps each bulk copy in a loop over the lanes.
+DEVICE bool elected() {
+  u32 one;
+  asm volatile("{\n .reg .pred one;\n elect.sync _|one, 0xffffffff;\n selp.u32 %0, 1, 0, one;\n}" : "=r"(one));
+  return one;
+}
+
 DEVICE void barrier_init(u64& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(arrivals));
 }
 
-// Whether a wait would end at once.
-DEVICE bool barrier_passed(u64& barrier, u32 parity) {
-  u32 passed;
-  asm volatile("{\n .reg .pred done;\n mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n selp.u32 %0, 1, 0, done;\n}"
-               : "=r"(passed) : "r"(shared_address(&barrier)), "r"(parity) : "memory");
-  return passed;
-}
-
-DEVICE void barrier_wait(u64& barrier, u32 parity, bool passed = false) {
+DEVICE void barrier_wait(u64& barrier, u32 parity) {
   asm volatile(
-      "{\n .reg .pred done;\n .reg .u64 start, waited;\n setp.ne.u32 done, %2, 0;\n @done bra DONE;\n"
+      "{\n .reg .pred done;\n .reg .u64 start, waited;\n"
       " mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @done bra DONE;\n"
       " mov.u64 start, %%globaltimer;\n"
       "AGAIN:\n mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n @done bra DONE;\n"
       " mov.u64 waited, %%globaltimer;\n sub.s64 waited, waited, start;\n"
       " setp.lt.s64 done, waited, " LONGEST_WAIT_NS ";\n @done bra AGAIN;\n trap;\n"
-      "DONE:\n}" ::"r"(shared_address(&barrier)), "r"(parity), "r"((u32)passed) : "memory");
+      "DONE:\n}" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
 }
 
 // Where something in this block's shared memory lies in that of another block of the cluster.
@@ -45,10 +44,23 @@ DEVICE void barrier_expect(u64& barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
 
+// The same with no arrival.
+DEVICE void barrier_expect_more(u64& barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+}
+
 // Arrives once this thread's `cp.async` copies have landed.
 DEVICE void barrier_arrive_after_copies(u64& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
 }
+
+// The same for a thread that the barrier does not count.
+DEVICE void barrier_hold_for_copies(u64& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Lets the tensor cores and the copy engine see what was written to shared memory in other ways.
+DEVICE void fence_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // It orders no memory: a releasing arrival would cost a fence over the whole GPU.
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory"); }
@@ -83,6 +95,14 @@ DEVICE void bulk_load(u8* to, const u8* from, int bytes, u64& barrier, bool once
   else BULK_LOAD("", "", "");
 }
 
+DEVICE void tma_store(const TensorMap* map, int column, int row, u32 from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, 0}], [%3];" ::"l"(map), "r"(column), "r"(row), "r"(from) : "memory");
+}
+
+DEVICE void bulk_store(u8* to, u32 from, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
+}
+
 // Brings a box into L2. If a running kernel then writes there, later copies still see what it wrote.
 DEVICE void tma_prefetch(const TensorMap* map, int k, int row, int matrix) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(k), "r"(row), "r"(matrix));
@@ -115,10 +135,6 @@ DEVICE void wgmma(float (&sums)[SIZE], const P& p, u32 q_low, u32 add) {
     asm volatile("{\n .reg .pred add;\n setp.ne.u32 add, %1, 0;\n " TEXT ";\n}" : "+l"(q), "+r"(add), P_OPERANDS, __VA_ARGS__);
   FOR_EACH_WGMMA(WGMMA)
 }
-
-// Two warpgroups take turns. The one that waits cannot outlast the other, whose own waits are bounded.
-DEVICE void await_turn(int warpgroup) { asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
-DEVICE void give_turn(int warpgroup) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + warpgroup) : "memory"); }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -12,8 +12,11 @@
 // silu(gate) * up. With SCALE_K, the sums of each SCALE_K columns are multiplied by one scale for the token and one for
 // each SCALE_N weight rows before they are added. PACKED weights have 4 bits, and are always P.
 //
-// The host defines the shape (SHAPE_N, SHAPE_K, INPUT, WEIGHTS, OUTPUT, GATED, GATHER, SCALE_N, SCALE_K, QUANTISES)
-// and the tile; see `NativeGemm` in the space crate, which also adds up the shared memory below.
+// The host defines the shape (SHAPE_N, SHAPE_K, INPUT, WEIGHTS, OUTPUT, GATED, GATHER, SCALE_N, SCALE_K, QUANTISES,
+// OUTPUT_MAP) and the tile; see `NativeGemm` in the space crate, which also adds up the shared memory below.
+
+constexpr __device__ int least(int a, int b) { return a < b ? a : b; }
+constexpr __device__ int common_factor(int a, int b) { return b ? common_factor(b, a % b) : a; }
 
 enum Pair { ALONE, SHARE_WEIGHTS, SHARE_INPUT };
 
@@ -34,9 +37,12 @@ constexpr int CLUSTER_COLUMNS = PAIR == SHARE_INPUT ? 2 * TILE_COLUMNS : TILE_CO
 
 constexpr bool BLOCK_SCALED = SCALE_K > 0;
 constexpr int SCALE_DEPTH = BLOCK_SCALED ? SCALE_K : BLOCK_K, SCALE_WIDTH = BLOCK_SCALED ? SCALE_N : TILE_COLUMNS;
-constexpr int SCALES_PER_STAGE = cdiv(BLOCK_K, SCALE_DEPTH);
-constexpr bool TILES_STRADDLE = TILE_COLUMNS % SCALE_WIDTH && SCALE_WIDTH % TILE_COLUMNS;
-constexpr int TILE_SCALES = cdiv(TILE_COLUMNS, SCALE_WIDTH) + TILES_STRADDLE;
+constexpr int SCALES_PER_STAGE = cdiv(BLOCK_K, SCALE_DEPTH), K_BLOCKS = cdiv(SHAPE_K, SCALE_DEPTH);
+// No scale block ends within ALIKE columns. A stage has a weight scale for each SCALE_SPAN columns: for each such run if
+// they are few, and otherwise for each block that the tile may touch.
+constexpr int ALIKE = common_factor(TILE_COLUMNS, SCALE_WIDTH), SCALE_SPAN = TILE_COLUMNS / ALIKE <= 4 ? ALIKE : SCALE_WIDTH;
+constexpr bool TILES_STRADDLE = TILE_COLUMNS % SCALE_SPAN && SCALE_SPAN % TILE_COLUMNS;
+constexpr int TILE_SCALES = cdiv(TILE_COLUMNS, SCALE_SPAN) + TILES_STRADDLE;
 
 static_assert(WAVES * WARPGROUPS * 64 == P_ROWS && Q_ROWS % 8 == 0 && TILE_COLUMNS % 16 == 0, "no such tile");
 static_assert(!(GATED && SWAP) || WAVES == 2, "a lane must hold gate and up of the same column");
@@ -44,29 +50,30 @@ static_assert(!PACKED || SWAP && PAIR != SHARE_WEIGHTS && !BLOCK_SCALED && BLOCK
 static_assert(SHAPE_K * bytes_of(WEIGHTS) % 16 == 0, "rows are copied 16 bytes at a time");
 
 struct alignas(16) Scales {
-  float token[BLOCK_M];
+  float token[BLOCK_M + 4];  // From `Tile::skew_at` on.
   float weight[HALVES][TILE_SCALES];
 };
 
-// A tile's last STAGED_COLUMNS columns leave through shared memory, in rows of an odd number of 16 bytes so that they fall
-// in different banks.
-constexpr int STAGING_PITCH = 2 * STAGED_COLUMNS + 16;
+// A tile's last STAGED_COLUMNS columns leave through shared memory. With OUTPUT_MAP they lie as boxes of 64 swizzled
+// columns, and otherwise in rows of an odd number of 16 bytes, so that either way they fall in different banks.
+constexpr int STAGING_PITCH = 2 * STAGED_COLUMNS + (OUTPUT_MAP ? 0 : 16);
 constexpr int OWNED_WARPS = cdiv(MATH_WARPS, SPLIT_K);
 
-// The loading warps run at most STAGES stages ahead.
-constexpr int CLAIM_SLOTS = cdiv(STAGES, K_TILES) + 3;
+// The loading warps run at most STAGES stages ahead of the math warps, and those a tile ahead of the storing ones.
+constexpr int TURN_SLOTS = cdiv(STAGES, K_TILES) + 4;
 
 // In both operands, the 16-byte chunks of a row are permuted as `swizzled` says, as TMA's 128-byte swizzle does.
 struct Shared {
   u8 input[STAGES][BLOCK_M * 128];
   u8 weights[STAGES][STAGE_WEIGHT_BYTES];
   // Finished rows on their way out, each warp's peak for each token, or the partial sums that the cluster's other blocks send.
-  float4 outbox[STAGED_COLUMNS ? P_ROWS * STAGING_PITCH / 16 : QUANTISES && SWAP ? 2 * BLOCK_M : 1 + (SPLIT_K - 1) * OWNED_WARPS * WAVES * SUMS * 8];
+  float4 outbox[STAGED_COLUMNS ? BLOCK_M * STAGING_PITCH / 16 : QUANTISES && SWAP ? 2 * BLOCK_M : 1 + (SPLIT_K - 1) * OWNED_WARPS * WAVES * SUMS * 8];
   Scales scales[BLOCK_SCALED ? STAGES : 1][SCALES_PER_STAGE];
-  u64 full[STAGES], empty[STAGES], summed;
-  u64 claims[CLAIM_SLOTS];  // A turn in the high half, and its tile in the low.
-  u32 sink;  // Takes copies that are made only to fill L1.
+  int4 tiles[TURN_SLOTS];  // What `post_tile` tells the math warps.
+  u64 claims[TURN_SLOTS];  // A turn in the high half, and its tile in the low.
+  u64 full[STAGES], empty[STAGES], summed, staged[2], drained;
 };
+static_assert(!OUTPUT_MAP || STAGED_COLUMNS % 64 == 0 && STAGE_WEIGHT_BYTES % 1024 == 0, "boxes start where the swizzle does");
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's count of shared memory is too low");
 
 DEVICE Shared& block_memory() {
@@ -77,6 +84,17 @@ DEVICE Shared& block_memory() {
 template <int PITCH>
 DEVICE int swizzled(int row, int chunk) {
   return row * PITCH + 16 * (chunk ^ (PITCH == 128 ? row % 8 : row / 2 % 4));
+}
+
+// Where 8 staged columns of a token lie.
+DEVICE u32 staged_at(u32 token, u32 chunk) {
+  const int offset = OUTPUT_MAP ? chunk / 8 * BLOCK_M * 128 + swizzled<128>(token, chunk % 8) : token * STAGING_PITCH + 16 * chunk;
+  return shared_address(block_memory().outbox) + offset;
+}
+
+// The block along K of one of a stage's scales.
+DEVICE int k_block(int k_tile, int part) {
+  return SCALE_DEPTH == BLOCK_K ? k_tile : min(k_tile * BLOCK_K / SCALE_DEPTH + part, K_BLOCKS - 1);
 }
 
 // The first P row of this warp in a wave. The math warps come first in a block.

@@ -63,16 +63,18 @@ struct Slab {
     // From this up, the input's type counts in ones.
     constexpr u32 WHOLE = INPUT == BF16 ? 0x43004300 : 0x64006400, ONE = INPUT == BF16 ? 0x3f803f80 : 0x3c003c00, MINUS = 0x80008000;
     UNROLL for (int pair = 0; pair < 4; pair++) {
-      u32 values = 0;
-      UNROLL for (int bit = 0; bit < 4; bit++) {
-        const int from = place_of(pair, bit), to = place_of(0, bit);
-        values |= (from < to ? words[step] << to - from : words[step] >> from - to) & 0x10001u << to;
-      }
       const int at = 2 * (step * SLAB_GROUPS / 4) + pair % 2;
       if constexpr (FP4) {
+        u32 values = 0;
+        UNROLL for (int bit = 0; bit < 4; bit++) {
+          const int from = place_of(pair, bit), to = place_of(0, bit);
+          values |= (from < to ? words[step] << to - from : words[step] >> from - to) & 0x10001u << to;
+        }
         fragment[pair] = fma_pairs(values, __byte_perm(scales[at / 4], 0, 0x4040 + at % 4 * 0x101) * SCALE_STEP + SCALE_BASE, MINUS);
       } else {
-        const u32 centred = fma_pairs(values | WHOLE, ONE, __byte_perm(zeros, WHOLE | MINUS, 0x5050 + at * 0x101));
+        u32 values;  // Left to itself, the compiler takes two instructions for the mask and the `or`.
+        asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;" : "=r"(values) : "r"(words[step] >> 4 * pair), "r"(WHOLE));
+        const u32 centred = fma_pairs(values, ONE, __byte_perm(zeros, WHOLE | MINUS, 0x5050 + at * 0x101));
         fragment[pair] = fma_pairs(centred, __byte_perm(scales[at / 2], 0, at % 2 ? 0x3232 : 0x1010), MINUS);
       }
     }

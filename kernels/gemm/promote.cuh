@@ -1,16 +1,15 @@
 // Block scaling: sums += partial * token scale * weight scale, for one wave and one scale block of K.
 
-constexpr __device__ int common_factor(int a, int b) { return b ? common_factor(b, a % b) : a; }
-
-// With tokens along P, a lane needs few scales. They are read while the product runs, so that the stage can be handed
-// back as soon as that ends.
+// With tokens along P, a lane needs few scales. They are read ahead, so that the stage can be handed back as soon as the
+// product ends.
 struct RowScaling {
   float factors[2][HALVES][TILE_SCALES];
   int offset;  // Of the tile within its first scale block.
 
-  DEVICE RowScaling(const Scales& scales, const Tile& tile, int wave) : offset(tile.column % SCALE_WIDTH) {
+  RowScaling() = default;
+  DEVICE RowScaling(const Scales& scales, const Tile& tile, int wave, u32 skew) : offset(tile.column % SCALE_SPAN) {
     UNROLL for (int row = 0; row < 2; row++) {
-      const float token = scales.token[first_p_row(wave) + threadIdx.x % 32 / 4 + 8 * row];
+      const float token = scales.token[skew + first_p_row(wave) + threadIdx.x % 32 / 4 + 8 * row];
       UNROLL for (int half = 0; half < HALVES; half++)
         UNROLL for (int i = 0; i < TILE_SCALES; i++) factors[row][half][i] = token * scales.weight[half][i];
     }
@@ -19,11 +18,10 @@ struct RowScaling {
   // `partial` holds the sums from `first` on.
   template <int COUNT, int SIZE>
   DEVICE void add(float (&sums)[SUMS], const float (&partial)[SIZE], int first = 0) const {
-    constexpr int ALIKE = common_factor(TILE_COLUMNS, SCALE_WIDTH);  // No scale block ends within so many columns.
     UNROLL for (int i = first; i < first + COUNT; i++) {
-      const int column = i / 8 * 16 % TILE_COLUMNS / ALIKE * ALIKE, block = column / SCALE_WIDTH;
+      const int column = i / 8 * 16 % TILE_COLUMNS / ALIKE * ALIKE, block = column / SCALE_SPAN;
       const auto& own = factors[i / 2 % 2][i / 8 * 16 / TILE_COLUMNS];
-      const bool next = TILES_STRADDLE && column % SCALE_WIDTH && offset + column % SCALE_WIDTH >= SCALE_WIDTH;
+      const bool next = TILES_STRADDLE && column % SCALE_SPAN && offset + column % SCALE_SPAN >= SCALE_SPAN;
       sums[i] += partial[i - first] * (next ? own[block + TILES_STRADDLE] : own[block]);
     }
   }
@@ -34,10 +32,11 @@ struct ColumnScaling {
   const float2* tokens;
   float weight;
 
-  DEVICE ColumnScaling(const Scales& scales, const Tile& tile, int wave) {
+  ColumnScaling() = default;
+  DEVICE ColumnScaling(const Scales& scales, const Tile& tile, int wave, u32) {
     const int row = first_p_row(wave);
     tokens = (const float2*)scales.token + threadIdx.x % 4;
-    weight = scales.weight[row / TILE_COLUMNS][(tile.column % SCALE_WIDTH + row % TILE_COLUMNS) / SCALE_WIDTH];
+    weight = scales.weight[row / TILE_COLUMNS][(tile.column % SCALE_SPAN + row % TILE_COLUMNS) / SCALE_SPAN];
   }
 
   template <int COUNT>

@@ -3,13 +3,13 @@
 
 static_assert(TILE_COLUMNS == 128 && SHAPE_N % 128 == 0 && SPLIT_K == 1 && !STAGED_COLUMNS && OUTPUT != F32, "a block has a whole group");
 
-// Where a token's part of this tile goes, or null. Of the threads that have the token, number 0 stores its scale.
+// Where a token's part of this tile goes. Of the threads that have the token, number 0 stores its scale.
 template <class Problem>
-DEVICE u8* quantised_row(const Problem& problem, const Tile& tile, int token, const Fp8Scale& group, int number) {
-  if (token >= tile.tokens || tile.column >= SHAPE_N) return nullptr;
-  const u64 row = problem.output_row(tile.segment, tile.token + token);
-  if (number == 0) problem.output_scales[(u64)(tile.column / 128) * problem.output_rows + row] = group.scale;
-  return (u8*)problem.output + row * SHAPE_N + tile.column;
+DEVICE Row quantised_row(const Problem& problem, const Tile& tile, int token, const Fp8Scale& group, int number) {
+  const bool is_there = token < tile.tokens && tile.column < SHAPE_N;
+  const u64 row = problem.output_row(tile.segment, tile.token + min(token, tile.tokens - 1));
+  if (is_there && number == 0) problem.output_scales[(u64)(tile.column / 128) * problem.output_rows + row] = group.scale;
+  return {(u8*)problem.output + row * SHAPE_N + tile.column, is_there};
 }
 
 // Four lanes have two bytes each of four runs of 8 columns. Each gets one whole run.
@@ -31,11 +31,11 @@ DEVICE void quantise_rows(const Problem& problem, const Tile& tile, int wave, co
     float peak = 0.f;
     UNROLL for (u32 pair : pairs[i]) peak = raised<OUTPUT>(peak, pair);
     const Fp8Scale group(shared_peak<4>(peak));
-    u8* const row = quantised_row(problem, tile, first_p_row(wave) + threadIdx.x % 32 / 4 + 8 * i, group, threadIdx.x % 4);
+    const Row row = quantised_row(problem, tile, first_p_row(wave) + threadIdx.x % 32 / 4 + 8 * i, group, threadIdx.x % 4);
     UNROLL for (int run = 0; run < 16; run += 4) {
       const uint2 own = group.bytes<OUTPUT>(uint4{pairs[i][run], pairs[i][run + 1], pairs[i][run + 2], pairs[i][run + 3]});
       const uint2 whole = whole_run(own.x, own.y);
-      if (row) __stwb((uint2*)row + run + threadIdx.x % 4, whole);
+      if (row.is_there) __stwb((uint2*)row.start + run + threadIdx.x % 4, whole);
     }
   }
 }
@@ -56,12 +56,12 @@ DEVICE void quantise_columns(const Problem& problem, const Tile& tile, const flo
   });
   meet_math_warps();
   UNROLL for (int j = 0; j < SUMS / 4; j++) {
-    if (j % 4 == 0 && 8 * j >= tile.tokens) break;
+    if (j % 4 == 0 && 8 * j >= uniform(tile.tokens)) break;
     const float2 two = ((const float2*)(peaks + 64 * j))[lane % 4];
     const Fp8Scale group(shared_peak<4>(fmaxf(two.x, two.y)));
-    u8* const row = quantised_row(problem, tile, 8 * j + lane / 4, group, warp + lane % 4);
+    const Row row = quantised_row(problem, tile, 8 * j + lane / 4, group, warp + lane % 4);
     const u32 own = group.bytes<OUTPUT>(pairs[j][0]) | group.bytes<OUTPUT>(pairs[j][1]) << 16, traded = __shfl_xor_sync(~0u, own, 1);
-    if (row) __stwb((u32*)row + 4 * warp + lane % 2 * 2 + lane % 4 / 2, __byte_perm(own, traded, lane % 2 ? 0x3276 : 0x5410));
+    if (row.is_there) __stwb((u32*)row.start + 4 * warp + lane % 2 * 2 + lane % 4 / 2, __byte_perm(own, traded, lane % 2 ? 0x3276 : 0x5410));
   }
   meet_math_warps();
 }

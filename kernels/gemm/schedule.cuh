@@ -10,8 +10,30 @@ struct Segment {
   int first_tile;  // The number of its first row tile.
 };
 
-// value * sigmoid(gate)
-DEVICE float swish(float value, float gate) { return __fdividef(value, 1.f + __expf(-gate)); }
+// One block's part of the work.
+struct Tile {
+  Segment segment;
+  int token, tokens;  // Its first token in the segment, and how many it has; 0 or less for an idle half of a pair.
+  int column;
+  int k_begin, k_end;  // In stages.
+  bool apart;          // Whether the blocks of a pair have different weights after all.
+  u32 skew = 0, skew_step = 0;
+
+  // Where a stage has the first token's scale. A bulk copy starts at a multiple of 16 bytes.
+  DEVICE u32 skew_at(int k_tile, int part) const { return (skew + k_block(k_tile, part) * skew_step) % 4; }
+};
+
+// value * sigmoid(gate). Special functions bound a gated epilogue, so FP8, which is far coarser than `tanh`, takes only one.
+DEVICE float swish(float value, float gate) {
+  float curve;
+  if constexpr (INPUT == FP8) {
+    asm("tanh.approx.f32 %0, %1;" : "=f"(curve) : "f"(0.5f * gate));
+    return 0.5f * value * curve + 0.5f * value;
+  }
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(curve) : "f"(-1.44269504f * gate));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(curve) : "f"(1.f + curve));
+  return value * curve;
+}
 
 // A plain product. A family derives from this and hides whatever differs.
 struct Product {
@@ -25,6 +47,7 @@ struct Product {
   // With QUANTISES: the output's scales, column-major with so many rows.
   float* output_scales = nullptr;
   int output_rows = 0;
+  const TensorMap* output_map = nullptr;
 
   // The whole block calls this once, after earlier kernels have ended and before it asks for a tile.
   DEVICE void survey() const {}
@@ -35,12 +58,14 @@ struct Product {
   // Whether the tiles follow from the launch's arguments alone, and so are known before earlier kernels end.
   static constexpr bool FORESEEN = true;
 
+  // Whether no running kernel writes the weights, or what the tiles follow from. The weights then load without waiting.
+  DEVICE bool is_settled() const { return false; }
+  // Whether the next kernel may start before those ahead of this one have ended.
+  DEVICE bool admits_early() const { return false; }
+
   // A counter from which clusters claim tiles as they become free, for tiles of unequal cost. It starts and ends at 0.
   static constexpr bool CLAIMS = false;
   DEVICE u32* claim_counter() const { return nullptr; }
-
-  // A loading warp may call this ahead of a tile's epilogue, to bring what that reads into L1.
-  DEVICE void foresee(const Segment&, int first_token, int tokens) const {}
 
   DEVICE int row_tiles() const { return cdiv(rows, CLUSTER_M); }
   DEVICE Segment segment(int row_tile) const { return {0, 0, rows, 0}; }
@@ -57,29 +82,22 @@ struct Product {
   DEVICE const u8* stack_of(const Segment&) const { return weights; }
   DEVICE int matrix_of(const Segment& segment) const { return segment.group; }
 
-  // output = activate(sum * token_factor * weight_factor + bias * bias_factor). `up` is used only with GATED.
+  // output = activate(sum * token_factor * weight_factor + bias). `up` is used only with GATED.
   DEVICE float token_factor(const Segment&, int token) const { return 1.f; }
   DEVICE float weight_factor(const Segment&, int weight_row) const { return 1.f; }
   DEVICE float bias(const Segment&, int weight_row) const { return -0.f; }
-  DEVICE float bias_factor(const Segment&, int token) const { return 1.f; }
   static DEVICE float activate(float value, float up) { return GATED ? swish(value, value) * up : value; }
 
-  // Called as a tile starts, for the column that is this thread's number into it, to prefetch what the epilogue reads.
-  DEVICE void expect_columns(const Segment&, int column) const {}
-};
-
-// One block's part of the work.
-struct Tile {
-  Segment segment;
-  int token, tokens;  // Its first token in the segment, and how many it has; 0 or less for an idle half of a pair.
-  int column;
-  int k_begin, k_end;  // In stages.
-  bool apart;          // Whether the blocks of a pair have different weights after all.
+  // Each math thread calls this as a tile starts, to prefetch what the epilogue reads.
+  DEVICE void expect(const Tile&) const {}
 };
 
 constexpr int COLUMN_TILES = cdiv(SHAPE_N, CLUSTER_COLUMNS);
 
 DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
+
+// Where a block's part of K starts, or with `ahead` of 1 where it ends.
+DEVICE int k_bound(int ahead) { return ((SPLIT_K > 1 ? cluster_rank() : 0) + ahead) * K_TILES / SPLIT_K; }
 
 template <class Problem>
 DEVICE Tile tile_at(const Problem& problem, int index) {
@@ -88,7 +106,7 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
   const u32 own = index - tile.segment.first_tile * COLUMN_TILES, band_tiles = problem.group_m * COLUMN_TILES;
   const u32 band_start = own / band_tiles * problem.group_m, within = own % band_tiles;
   const u32 height = min((u32)problem.group_m, cdiv(tile.segment.rows, CLUSTER_M) - band_start);
-  const int rank = cluster_rank(), part = SPLIT_K > 1 ? rank : 0;
+  const int rank = cluster_rank();
   const u32 row_tile = band_start + within % height;
   tile.token = row_tile * CLUSTER_M;
   tile.tokens = min(tile.segment.rows - tile.token, CLUSTER_M);
@@ -96,9 +114,9 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
     // A thin tile would stream its weights for little, so all of a segment's blocks share its tokens evenly.
     constexpr int SHARERS = CLUSTER_M / BLOCK_M;
     const u32 steps = cdiv(tile.segment.rows, WIDTH_STEP), blocks = SHARERS * cdiv(tile.segment.rows, CLUSTER_M);
-    const u32 block = SHARERS * row_tile + rank % SHARERS, least = steps / blocks, fuller = steps % blocks;
-    tile.token = (block * least + min(block, fuller)) * WIDTH_STEP;
-    tile.tokens = min(tile.segment.rows - tile.token, (int)(least + (block < fuller)) * WIDTH_STEP);
+    const u32 block = SHARERS * row_tile + rank % SHARERS, fewest = steps / blocks, fuller = steps % blocks;
+    tile.token = (block * fewest + min(block, fuller)) * WIDTH_STEP;
+    tile.tokens = min(tile.segment.rows - tile.token, (int)(fewest + (block < fuller)) * WIDTH_STEP);
   } else if constexpr (PAIR == SHARE_WEIGHTS) {
     // A pair is as slow as its fuller half, so the two share the tokens evenly.
     constexpr int STEP = SWAP ? 8 : 64;
@@ -113,8 +131,7 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
     tile.token = 0;
     tile.tokens = tile.column < SHAPE_N ? tile.segment.rows : 0;
   }
-  tile.k_begin = part * K_TILES / SPLIT_K;
-  tile.k_end = (part + 1) * K_TILES / SPLIT_K;
+  tile.k_begin = k_bound(0), tile.k_end = k_bound(1);
   return tile;
 }
 

@@ -2,7 +2,7 @@
 // For row r of that list, with expert e:
 //
 //   up (GATHER):  activated[r, n]      = activate(x[slots[r] / TOP_K] . w1[e, n] + b1[e, n], the same for row SHAPE_N + n)
-//   down:         partial[slots[r], n] = router[r] * (activated[r] . w2[e, n] + b2[e, n])
+//   down:         partial[slots[r], n] = activated[r] . w2[e, n] + b2[e, n]
 //
 // The list has no padding, so it suits any tile. `tiles[0].x` is the number of row tiles, `tiles[0].y` the counter of
 // claims, and `tiles[1 + t]` the Segment of row tile t; route.cu writes them. FP8 that is not block-scaled has a scale for
@@ -21,41 +21,29 @@ DEVICE float clamped_swiglu(float gate, float up, float limit, float alpha, floa
   return swish(fminf(gate, limit), alpha * fminf(gate, limit)) * (fminf(fmaxf(up, -limit), limit) + beta);
 }
 
-// Brings a sector into L1 without waiting for it.
-DEVICE void touch(const void* word) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&block_memory().sink)), "l"(word));
-}
-
 struct Experts : Product {
   const int4* tiles;
   const u32* slots;
-  const float* router;
   const u16* biases;
 
   // Several experts gather each token. Narrow ones have so few tiles that two pairs read their weights at much the same time.
   static constexpr int STREAMED_ROWS = !GATHER ? 0 : PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
   static constexpr bool FORESEEN = false, CLAIMS = SPLIT_K == 1;
+  // The routing has ended if another kernel comes between: the quantiser, or the up product.
+  DEVICE bool is_settled() const { return !GATHER || INPUT == FP8; }
   DEVICE u32* claim_counter() const { return (u32*)&tiles->y; }
-  DEVICE int row_tiles() const { return tiles->x; }
+  DEVICE int row_tiles() const { return load_fresh(tiles); }
   DEVICE Segment segment(int row_tile) const {
-    const int4 entry = tiles[1 + row_tile];
-    return {entry.x, entry.y, entry.z, entry.w};
+    Segment at;
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(at.group), "=r"(at.first_row), "=r"(at.rows), "=r"(at.first_tile)
+                 : "l"(tiles + 1 + row_tile) : "memory");
+    return at;
   }
-  DEVICE int input_row(const Segment& at, int token) const { return GATHER ? slots[at.first_row + token] / TOP_K : at.first_row + token; }
+  DEVICE int input_row(const Segment& at, int token) const { return GATHER ? load_fresh(slots + at.first_row + token) / TOP_K : at.first_row + token; }
   DEVICE int output_row(const Segment& at, int token) const { return GATHER ? at.first_row + token : slots[at.first_row + token]; }
 
-  // A short product cannot hide these loads in its epilogue. A lane touches a sector of each list.
-  DEVICE void foresee(const Segment& at, int first_token, int tokens) const {
-    const int token = threadIdx.x % 32 * 8, row = at.first_row + first_token + min(token, tokens - 1);
-    if (GATHER || tokens <= 0 || token >= tokens + 8) return;
-    touch(slots + row), touch(router + row);
-    if constexpr (ROW_SCALED) touch(input_scales + row);
-  }
-
-  DEVICE float routed(const Segment& at, int token) const { return GATHER ? 1.f : router[at.first_row + token]; }
-  DEVICE float bias_factor(const Segment& at, int token) const { return HAS_BIAS ? routed(at, token) : 1.f; }
   DEVICE float token_factor(const Segment& at, int token) const {
-    return routed(at, token) * (ROW_SCALED ? input_scales[input_row(at, token)] : 1.f);
+    return ROW_SCALED ? input_scales[GATHER ? slots[at.first_row + token] / TOP_K : at.first_row + token] : 1.f;
   }
 
   DEVICE const float* factor_at(const Segment& at, int row) const {
@@ -67,20 +55,24 @@ struct Experts : Product {
   DEVICE float bias(const Segment& at, int row) const { return HAS_BIAS ? widen<OUTPUT>(__ldg(bias_at(at, row))) : -0.f; }
   static DEVICE float activate(float gate, float up) { return GATHER ? ACTIVATION : gate; }
 
-  DEVICE void expect_columns(const Segment& at, int column) const {
-    if (column >= SHAPE_N || threadIdx.x >= TILE_COLUMNS) return;
-    UNROLL for (int half = 0; half < HALVES; half++) {
-      if constexpr (FP4) asm volatile("prefetch.global.L1 [%0];" ::"l"(factor_at(at, half * SHAPE_N + column)));
-      if constexpr (HAS_BIAS) asm volatile("prefetch.global.L1 [%0];" ::"l"(bias_at(at, half * SHAPE_N + column)));
+  DEVICE void expect(const Tile& tile) const {
+    const int column = tile.column + threadIdx.x, row = tile.segment.first_row + tile.token + threadIdx.x;
+    if (!GATHER && (int)threadIdx.x < tile.tokens) {
+      if constexpr (!STAGED_COLUMNS || STAGED_COLUMNS < TILE_COLUMNS) prefetch(slots + row);
+      if constexpr (ROW_SCALED) prefetch(input_scales + row);
+    }
+    UNROLL for (int half = 0; half < HALVES && column < SHAPE_N && threadIdx.x < TILE_COLUMNS; half++) {
+      if constexpr (FP4) prefetch(factor_at(tile.segment, half * SHAPE_N + column));
+      if constexpr (HAS_BIAS) prefetch(bias_at(tile.segment, half * SHAPE_N + column));
     }
   }
 };
 
 GEMM_KERNEL experts(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map, const u8* input,
                     const u8* weights, const float* input_scales, const float* weight_scales, int scale_row_stride,
-                    int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const float* router,
-                    const u16* biases, float* output_scales, int output_rows) {
+                    int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const u16* biases,
+                    float* output_scales, int output_rows) {
   gemm(Experts{{&input_map, &weight_map, input, weights, input_scales, weight_scales, scale_row_stride, scale_k_stride, output, 0, group_m,
                 output_scales, output_rows},
-               tiles, slots, router, biases});
+               tiles, slots, biases});
 }

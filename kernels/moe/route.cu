@@ -2,8 +2,8 @@
 //
 //   choose:  ids[t, j] = the expert with the j-th largest logit of token t (the lowest, among equals), or -1 if another
 //            rank has it; weights[t, j] = its softmax, over all experts or, with RENORMALISE, over the chosen
-//   group:   slots = the slots t * TOP_K + j by expert, ascending within each; router = their weights; and for each
-//            product the table of its row tiles
+//   group:   slots = the slots t * TOP_K + j by expert, ascending within each; and for each product the table of its
+//            row tiles
 //
 // It is a counting sort. A block takes a chunk of tokens, and `counts[block, expert]` goes from the first step to the
 // second, so they are two launches unless one block has all the tokens. The host defines EXPERTS (those of this rank),
@@ -82,7 +82,7 @@ DEVICE void list_tiles(int4* tiles, int first_row, int rows, int first_tile, int
 // `source` holds the logits or, with `given_weights`, the caller's ids.
 extern "C" __global__ void __launch_bounds__(THREADS)
     route(u32 steps, Given given, const void* source, const float* given_weights, u32 first_expert, int tokens, int chunk, int* ids,
-          float* weights, int* counts, int* slots, float* router, int4* up_tiles, int up_rows, int4* down_tiles, int down_rows) {
+          float* weights, int* counts, int* slots, int4* up_tiles, int up_rows, int4* down_tiles, int down_rows) {
   // For each expert: its slots in all, and where this block's next one goes.
   __shared__ int total[EXPERTS], next[EXPERTS];
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
@@ -126,7 +126,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int start = first * TOP_K; start < end * TOP_K; start += THREADS) {
     const int slot = start + thread, count = min(end * TOP_K - start, THREADS);
     const int expert = thread < count ? ids[slot] : -1;
-    const float weight = thread < count ? weights[slot] : 0.f;
     const u32 alike = __match_any_sync(~0u, expert);
     int place = __popc(alike & ((1u << lane) - 1));
     for (int turn = 0; 32 * turn < count; turn++) {
@@ -136,6 +135,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       __syncwarp();
       if (expert >= 0 && alike >> lane == 1) next[expert] = place + 1;
     }
-    if (expert >= 0) slots[place] = slot, router[place] = weight;
+    if (expert >= 0) slots[place] = slot;
   }
 }

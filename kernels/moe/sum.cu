@@ -1,26 +1,31 @@
 // The end of an expert layer: each token's weighted results, added in fp32 in the order of its choices.
 //
-//   output[t, n] = factor * sum over j with ids[t, j] >= 0 of partial[t * TOP_K + j, n]
+//   output[t, n] = factor * sum over j with ids[t, j] >= 0 of weights[t, j] * partial[t * TOP_K + j, n]
 //
 // Both are row-major with HIDDEN columns, and a thread takes 8. The host defines HIDDEN, TOP_K and INPUT.
 
 static_assert(HIDDEN % 8 == 0, "a thread loads 8 columns");
 
-extern "C" __global__ void __launch_bounds__(256) sum(const uint4* partial, const int* ids, uint4* output, int tokens, float factor) {
+extern "C" __global__ void __launch_bounds__(256)
+    sum(const uint4* partial, const int* ids, const float* weights, uint4* output, int tokens, float factor) {
   constexpr int CHUNKS = HIDDEN / 8;
+  const u64 index = (u64)blockIdx.x * blockDim.x + threadIdx.x, token = index / CHUNKS, first = min(token, (u64)tokens - 1) * TOP_K;
+  // The routing ended before the products did.
+  bool is_here[TOP_K];
+  float own[TOP_K];
+  UNROLL for (int j = 0; j < TOP_K; j++) {
+    is_here[j] = (int)load_fresh(ids + first + j) >= 0;
+    own[j] = __uint_as_float(load_fresh(weights + first + j));
+  }
   await_earlier_kernels();
-  const u64 index = (u64)blockIdx.x * blockDim.x + threadIdx.x, token = index / CHUNKS;
   if (token >= tokens) return;
 
   uint4 parts[TOP_K];
-  UNROLL for (int j = 0; j < TOP_K; j++) {
-    const u64 slot = token * TOP_K + j;
-    parts[j] = ids[slot] >= 0 ? partial[slot * CHUNKS + index % CHUNKS] : uint4{};
-  }
+  UNROLL for (int j = 0; j < TOP_K; j++) parts[j] = is_here[j] ? partial[(first + j) * CHUNKS + index % CHUNKS] : uint4{};
   float sums[8] = {};
-  UNROLL for (const uint4& part : parts) {
-    const u32 pairs[4] = {part.x, part.y, part.z, part.w};
-    UNROLL for (int i = 0; i < 8; i++) sums[i] += widen<INPUT>(pairs[i / 2] >> i % 2 * 16);
+  UNROLL for (int j = 0; j < TOP_K; j++) {
+    const u32 pairs[4] = {parts[j].x, parts[j].y, parts[j].z, parts[j].w};
+    UNROLL for (int i = 0; i < 8; i++) sums[i] += (is_here[j] ? own[j] : 0.f) * widen<INPUT>(pairs[i / 2] >> i % 2 * 16);
   }
   UNROLL for (float& each : sums) each *= factor;
   output[index] = {pack<INPUT>(sums[0], sums[1]), pack<INPUT>(sums[2], sums[3]), pack<INPUT>(sums[4], sums[5]), pack<INPUT>(sums[6], sums[7])};

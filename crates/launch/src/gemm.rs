@@ -23,6 +23,7 @@ pub const GEMM_CORE: &str = concat!(
     include_str!("../kernels/gemm/hopper_ptx.cuh"),
     include_str!("../kernels/gemm/claim.cuh"),
     include_str!("../kernels/gemm/hopper_load.cuh"),
+    include_str!("../kernels/gemm/hopper_store.cuh"),
     include_str!("../kernels/gemm/hopper_multiply.cuh"),
     include_str!("../kernels/gemm/hopper.cuh"),
     "#else\n",
@@ -95,6 +96,7 @@ impl Gemm {
         let numbers = [
             ("UNPACKS", shape.packing.is_some().into()),
             ("QUANTISES", shape.tile_quantises(tile).into()),
+            ("OUTPUT_MAP", shape.has_output_map.into()),
             ("GATED", shape.gated.into()),
             ("GATHER", shape.gathers.into()),
             ("SCALE_N", scale_n),
@@ -136,6 +138,16 @@ impl Gemm {
         let halved = self.shape.gated || tile.cluster == Cluster::SharedWeights;
         let rows = if self.shape.gated { 2 * self.shape.n } else { self.shape.n };
         self.map(tile, data, [matrices, rows], if halved { tile.block_n / 2 } else { tile.block_n })
+    }
+
+    /// The tensor map of a contiguous output of `rows` rows, if the tile stores through one.
+    #[doc(hidden)]
+    pub fn output_map<P>(&self, tile: &NativeTile, gpu: &GpuLimits, data: P, rows: u32) -> Value<P> {
+        let (shape, box_rows) = ([1, rows, self.shape.n], if tile.swap { 8 } else { 64 });
+        match self.shape.block(tile, gpu) {
+            Ok(block) if block.staged_columns > 0 => Value::Map { data, element_bytes: 2, shape, box_rows },
+            _ => Value::Int(0),
+        }
     }
 
     fn map<P>(&self, tile: &NativeTile, data: P, [matrices, rows]: [u32; 2], box_rows: u32) -> Value<P> {

@@ -38,7 +38,7 @@ pub fn norm<'py>(
     Ok([normed.0, sum.0, values, scales])
 }
 
-/// `given` is the FP8 input and the weight, each followed by its scales.
+/// `given` is the FP8 input and the weight, each followed by its scales. The weight is a server's, and so settled.
 pub fn gated<'py>(
     call: &Call<'_, 'py>,
     (kernel, [n, k]): (&w8a8::Gated, [i64; 2]),
@@ -53,7 +53,7 @@ pub fn gated<'py>(
     ];
     let (tokens, (outputs, [c, c_scales])) = (size(rows)?, quantised(call, rows, n / 2)?);
     let mut operands = w8a8::Operands::new(tokens, [a, a_scales], b, c);
-    operands.a_scale_strides = strides;
+    (operands.a_scale_strides, operands.is_settled) = (strides, true);
     let scratch =
         if rows > 0 && kernel.needs_scratch(tokens) { Workspace::Bytes((rows * n) as u64) } else { Workspace::None };
     // SAFETY: see above.

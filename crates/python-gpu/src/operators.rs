@@ -55,6 +55,7 @@ impl Kernel {
         weight: &Object,
         scales: &Object,
         x_scales: Option<&Object>,
+        settled: bool,
     ) -> PyResult<Object<'py>> {
         let &Loaded::Linear { ref product, ref input, n } = &self.loaded else { return Err(other_kind()) };
         let (call, k) = (self.torch.enter(x.py())?, i64::from(input.columns));
@@ -78,7 +79,8 @@ impl Kernel {
                     None => (input.quantise(stream, tokens, address, workspace)?, [1, tokens]),
                 };
                 let mut operands = w8a8::Operands::new(tokens, a, b, c);
-                operands.a_scale_strides = strides;
+                // The quantiser has waited for all that came before it.
+                (operands.a_scale_strides, operands.is_settled) = (strides, settled || given.is_none());
                 product.launch(stream, operands)
             })?;
         }

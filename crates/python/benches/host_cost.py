@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from tiletune import ops
 
-CALLS, ROUNDS, TOKENS = 100, 41, 16
+CALLS, ROUNDS, TOKENS = 100, 21, 16
 
 
 def microseconds(call: Callable[..., Any], *arguments: Any) -> float:
@@ -46,9 +46,11 @@ def main() -> None:
         "lora_expand": (x, random(TOKENS, 16), random(1, 1024, 16), [1024], random(1, dtype=floats), *batch),
         "mot_linear": (x, rows[:2], rows[2:], weight, weight),
     }
+    calls["block_fp8_linear, FP8"] = (x.to(fp8), *calls["block_fp8_linear"][1:], random(8, TOKENS, dtype=floats).T)
     print("microseconds a call    tiletune.ops  torch.ops.tiletune")
     for name, arguments in calls.items():
-        direct, dispatched = (microseconds(getattr(owner, name), *arguments) for owner in (ops, torch.ops.tiletune))
+        functions = (getattr(owner, name.partition(",")[0]) for owner in (ops, torch.ops.tiletune))
+        direct, dispatched = (microseconds(function, *arguments) for function in functions)
         print(f"{name:22} {direct:12.1f} {dispatched:19.1f}")
     print(f"{'torch linear':22} {microseconds(torch.nn.functional.linear, x, weight):12.1f}")
     print(f"{'torch add':22} {microseconds(torch.add, x, x):12.1f}")

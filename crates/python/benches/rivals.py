@@ -2,10 +2,12 @@
 
     rivals.py w8a8-block --tables tuned 4608x7168 7168x2048
     rivals.py fused-moe --tables tuned --engine vllm --tp-size 8 MODEL
+    rivals.py mot --tables tuned 4608x3584
 
 All sides take turns under the tuner's timing method. A cell is microseconds, and the error against float32 torch. A
 block-FP8 product is timed alone, beside vLLM's DeepGEMM. Experts are timed from the router's logits to the sum, under
-each back end that takes the layer; the engine's Triton kernel reads its files from the same folder.
+each back end that takes the layer; the engine's Triton kernel reads its files from the same folder. MoT is
+vllm-omni's own layer, with and without the plugin, beside one plain product in cuBLAS.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,7 @@ BACK_ENDS = {
 SIZES = {
     "w8a8-block": [1, 16, 64, 256, 1024, 4096],
     "fused-moe": [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096],
+    "mot": [1026, 2052, 4104, 8208, 16416],
 }
 # An H100's rates in a microsecond.
 BYTES, OPERATIONS, FP8_OPERATIONS = 3.0e6, 790e6, 1500e6
@@ -59,7 +62,7 @@ def products(shape: str, sizes: list[int]) -> Iterator[Cell]:
     exact = weight.float() * scales.repeat_interleave(128, 0)[:n].repeat_interleave(128, 1)
 
     def ours(x: Any, x_scales: Any, turn: int) -> Any:
-        return ops.block_fp8_linear(x, copies[turn % len(copies)], scales, x_scales)
+        return ops.block_fp8_linear(x, copies[turn % len(copies)], scales, x_scales, settled=True)
 
     def theirs(x: Any, x_scales: Any, turn: int) -> Any:
         output = torch.empty(len(x), n, dtype=torch.bfloat16, device=device)
@@ -74,6 +77,37 @@ def products(shape: str, sizes: list[int]) -> Iterator[Cell]:
         sides = {name: timer.Runner(call, len(copies), contextlib.nullcontext) for name, call in calls.items()}
         floor = max((n * k + tokens * (k + 2 * n)) / BYTES, 2 * tokens * n * k / FP8_OPERATIONS)
         yield tokens, floor, sides, dict.fromkeys(sides, right)
+
+
+def mot_layers(shape: str, sizes: list[int]) -> Iterator[Cell]:
+    (n, k), worker, gate = map(int, shape.split("x")), Worker(), Gate()
+    worker.open("vllm-omni", "", [])
+    with worker.untouched.in_force():
+        offers = [
+            offer
+            for _, offer in native.copies(
+                worker.untouched, {"kind": "mot", "n": n, "k": k, "fp16": False, "fp8": False}
+            )
+        ]
+        for offer in offers:
+            offer.take(gate)
+        weights = [offer.weights() for offer in offers]
+
+        def plain(x: Any, turn: int) -> Any:
+            return x @ weights[turn % len(weights)][1].T
+
+        for tokens in sizes:
+            [(x, text_rows, _)] = inputs = offers[0].inputs(tokens, 1)
+            text, vae = (x[:CHECKED_TOKENS].float() @ weight.float().T for weight in weights[0])
+            right = torch.where(torch.isin(torch.arange(len(text), device="cuda"), text_rows)[:, None], text, vae)
+            layer, nothing = functools.partial(native.call, offers, inputs), contextlib.nullcontext
+            calls = {
+                "native": (layer, gate.opened),
+                "Triton": (layer, nothing),
+                "cuBLAS": (functools.partial(plain, x), nothing),
+            }
+            sides = {name: timer.Runner(call, len(offers), around) for name, (call, around) in calls.items()}
+            yield tokens, 2 * tokens * n * k / OPERATIONS, sides, {"native": right, "Triton": right, "cuBLAS": vae}
 
 
 def planned_layer(model: str, tp_size: int) -> dict[str, Any]:
@@ -95,9 +129,9 @@ class Hooked(timer.Entrant):
                 self.copies.append(built)
 
 
-def experts(model: str, tp_size: int, engine: str, sizes: list[int]) -> Iterator[Cell]:
-    layer, (flag, names), entrants = planned_layer(model, tp_size), BACK_ENDS[engine], dict[str, timer.Entrant]()
-    for name in ["default", *names.split()]:
+def experts(tp_size: int, engine: str, back_ends: list[str], model: str, sizes: list[int]) -> Iterator[Cell]:
+    layer, flag, entrants = planned_layer(model, tp_size), BACK_ENDS[engine][0], dict[str, timer.Entrant]()
+    for name in ["default", *back_ends]:
         worker = Worker()
         try:
             worker.open(engine, model, [] if name == "default" else [flag, name])
@@ -108,6 +142,7 @@ def experts(model: str, tp_size: int, engine: str, sizes: list[int]) -> Iterator
                 entrants = {"native": Hooked(entrant.side, layer)} | entrants
         except Exception as error:
             print(f"- {name}: {' '.join(str(error).split())[:200]}\n")
+        torch.cuda.empty_cache()
     if "native" not in entrants:
         raise SystemExit("the plugin took this layer under no back end")
     plain = {name: PlainExperts(entrant.side, layer) for name, entrant in entrants.items()}
@@ -145,14 +180,21 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", help="shapes as NxK, or models")
     parser.add_argument("--tables", required=True, help="a save folder")
     parser.add_argument("--engine", choices=BACK_ENDS, default="vllm")
+    parser.add_argument("--back-ends", type=lambda text: text.split(","), help="beside the default [default: all]")
     parser.add_argument("--tp-size", type=int, default=1)
     parser.add_argument("--batch-size", type=lambda text: list(map(int, text.split(","))))
     given = parser.parse_args()
-    sizes, leads = given.batch_size or SIZES[given.family], []
+    sizes = given.batch_size or SIZES[given.family]
     os.environ["VLLM_TUNED_CONFIG_FOLDER"] = os.environ["SGLANG_MOE_CONFIG_DIR"] = _gpu.folders.tables = given.tables
-    for case in given.cases:
-        is_moe = given.family == "fused-moe"
-        leads.append(race(case, experts(case, given.tp_size, given.engine, sizes) if is_moe else products(case, sizes)))
+    of_experts = functools.partial(
+        experts, given.tp_size, given.engine, given.back_ends or BACK_ENDS[given.engine][1].split()
+    )
+    cells: dict[str, Callable[[str, list[int]], Iterator[Cell]]] = {
+        "w8a8-block": products,
+        "fused-moe": of_experts,
+        "mot": mot_layers,
+    }
+    leads = [race(case, cells[given.family](case, sizes)) for case in given.cases]
     print("| Tokens | Lead by geometric mean | Least |\n|---|---|---|")
     rows: dict[object, list[float]] = {size: [own[size] for own in leads] for size in sizes}
     for name, row in (rows | {"All": [lead for own in leads for lead in own.values()]}).items():

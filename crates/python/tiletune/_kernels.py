@@ -30,11 +30,16 @@ def _linear(device: int, dtype: torch.dtype, shape: Size) -> Any:
 
 
 def block_fp8_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, x_scales: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    x_scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    settled: bool = False,
 ) -> Tensor:
     if dtype is None:
         dtype = x.dtype if x_scales is None else torch.bfloat16
-    return _linear(x.get_device(), dtype, weight.shape)(x, weight, scales, x_scales)
+    return _linear(x.get_device(), dtype, weight.shape)(x, weight, scales, x_scales, settled)
 
 
 @functools.cache

@@ -26,15 +26,21 @@ __all__ = ["Error", "Stored", "block_fp8_linear", "experts", "lora_expand", "lor
 
 
 def block_fp8_linear(
-    x: Tensor, weight: Tensor, scales: Tensor, x_scales: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    x_scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    settled: bool = False,
 ) -> Tensor:
     """`x @ weight.T`, for `x` of `[..., K]` and an FP8 `weight` of `[N, K]` with a scale for each 128 by 128 block.
 
     A 16-bit `x` is quantised by groups of 128 columns. An FP8 one comes with `x_scales` of `[tokens, ceil(K / 128)]`,
-    in any strides, and gives an output of `dtype`, by default bfloat16.
+    in any strides, and gives an output of `dtype`, by default bfloat16. With `settled`, no kernel that may still be
+    running writes `weight`, which then starts to load sooner.
     """
     run = torch.ops.tiletune.block_fp8_linear if is_compiling() else _kernels.block_fp8_linear
-    return run(x, weight, scales, x_scales, dtype)
+    return run(x, weight, scales, x_scales, dtype, settled)
 
 
 def experts(
@@ -143,7 +149,9 @@ def mot_linear(
     return run(x, text_rows, vae_rows, text_weight, vae_weight, text_bias, vae_bias, text_scales, vae_scales)
 
 
-def _linear_output(x: Tensor, weight: Tensor, _: Tensor, x_scales: Any = None, dtype: Any = None) -> Tensor:
+def _linear_output(
+    x: Tensor, weight: Tensor, _scales: Tensor, x_scales: Any = None, dtype: Any = None, *_: Any
+) -> Tensor:
     usual = x.dtype if x_scales is None else torch.bfloat16
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype or usual)
 
@@ -160,7 +168,8 @@ def _define(name: str, schema: str, output: Callable[..., Any]) -> None:
 
 _define(
     "block_fp8_linear",
-    "(Tensor x, Tensor weight, Tensor scales, Tensor? x_scales=None, ScalarType? dtype=None) -> Tensor",
+    "(Tensor x, Tensor weight, Tensor scales, Tensor? x_scales=None, ScalarType? dtype=None, bool settled=False)"
+    " -> Tensor",
     _linear_output,
 )
 _define(

@@ -42,12 +42,15 @@ pub struct Operands<P> {
     pub b_scales: P,
     /// `[M, N]`, of the shape's output type.
     pub c: P,
+    /// Whether no kernel that may still be running writes `b`. It then starts to load while those ahead finish, which
+    /// saves a small batch a microsecond or two.
+    pub is_settled: bool,
 }
 
 impl<P> Operands<P> {
     /// Takes each operand with its scales. Those of `a` are column-major, which is the fastest.
     pub fn new(m: u32, [a, a_scales]: [P; 2], [b, b_scales]: [P; 2], c: P) -> Self {
-        Self { m, a, a_scales, a_scale_strides: [1, m], b, b_scales, c }
+        Self { m, a, a_scales, a_scale_strides: [1, m], b, b_scales, c, is_settled: false }
     }
 }
 
@@ -58,7 +61,7 @@ impl Native {
     /// Why the kernel cannot run this shape.
     pub fn new(shape: W8a8, gpu: &GpuLimits, path: Option<NativePath>) -> Result<Self, Rejection> {
         let mut gemm = Gemm::new(shape.n, shape.k, [Dtype::Fp8, Dtype::Fp8, shape.output]);
-        gemm.shape.scale_block = Some(shape.block);
+        (gemm.shape.scale_block, gemm.shape.has_output_map) = (Some(shape.block), true);
         let native = Self { shape, gemm, gpu: gpu.clone(), path };
         native.build(&native.default_tile(1)).map(|_| native)
     }
@@ -91,7 +94,7 @@ impl Native {
         tile: &NativeTile,
         on: Operands<P>,
         c_scales: Option<P>,
-    ) -> ([u32; 3], [Value<P>; 12]) {
+    ) -> ([u32; 3], [Value<P>; 14]) {
         let values = [
             self.gemm.input_map(tile, on.a, on.m),
             self.gemm.weight_map(tile, on.b, 1),
@@ -105,6 +108,8 @@ impl Native {
             Value::Int(on.m),
             Value::Int(tile.group_m),
             Value::optional(c_scales),
+            Value::Int(on.is_settled.into()),
+            self.gemm.output_map(tile, &self.gpu, on.c, on.m),
         ];
         ([self.gemm.shape.grid(tile, Segments::One(on.m), &self.gpu), 1, 1], values)
     }
@@ -121,14 +126,15 @@ impl Kernel for Native {
         self.gemm.shape.space(&self.gpu, self.path, Segments::One)
     }
 
-    /// The scales of A are column-major, as the quantising kernel writes them and as cuBLAS wants them.
+    /// The scales of A are column-major, as the quantising kernel writes them and as cuBLAS wants them. The
+    /// weights are settled, as a server's are.
     fn plan(&self, _: &Target, m: u32, tile: &NativeTile) -> Plan {
         let (a, b, c) = launch::operands(&self.shape, m);
         let a = a.scales_by_column();
         let [a_scales, b_scales]: [&Tensor; 2] = [&a, &b].map(|matrix| matrix.scales().expect("FP8 has scales"));
         let to = Destination::new(&self.gemm, tile, &c.spec.name, m);
         let operands = Operands::new(m, [a.values(), a_scales], [b.values(), b_scales], &to.output);
-        let (grid, values) = self.launch(tile, operands, to.scales.as_ref());
+        let (grid, values) = self.launch(tile, Operands { is_settled: true, ..operands }, to.scales.as_ref());
         let call = Call::native(self.build(tile).expect("the space admitted the tile"), grid, values);
         let mut check = launch::check(&W8a8 { n: self.gemm.shape.n, ..self.shape }, m, a, b, &c);
         check.gated = self.gemm.shape.gated;

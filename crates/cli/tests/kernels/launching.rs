@@ -1,29 +1,27 @@
 //! What an engine's runtime does before it meets the driver.
 
 use std::path::Path;
-use std::process::Command;
 use std::sync::Arc;
 
 use tiletune::{Engine, LoraKernel};
-use tiletune_fused_moe::Weights;
 use tiletune_gpu_bench::{Compiler, Python};
 use tiletune_launch::compile::CudaSource;
 use tiletune_launch::cubin::parameter_bytes;
 use tiletune_launch::native::Build;
 use tiletune_launch::nvrtc::Nvrtc;
-use tiletune_launch::{Kernel, Language, Plan, Source, Target};
+use tiletune_launch::{Kernel, Language, Source, Target};
 use tiletune_lora_csgmv::{Lora, NativeExpand, NativeShrink};
-use tiletune_space::{GpuLimits, NativeTile};
+use tiletune_space::GpuLimits;
 use tiletune_tunecfg::Layout;
 
-struct Toolchain<'a> {
+pub struct Toolchain<'a> {
     cache: &'a Path,
     tuner: Compiler,
-    nvrtc: Arc<Nvrtc>,
+    pub nvrtc: Arc<Nvrtc>,
 }
 
 impl<'a> Toolchain<'a> {
-    fn new(cache: &'a Path) -> Self {
+    pub fn new(cache: &'a Path) -> Self {
         let python = Python::probe(&crate::cases::variable("TILETUNE_TEST_PYTHON"), cache).unwrap();
         let tuner = Compiler::new(Ok(python), cache, None, None);
         // It lies in the wheel's `nvidia/cu13/lib`.
@@ -31,7 +29,7 @@ impl<'a> Toolchain<'a> {
         Self { cache, tuner, nvrtc: Arc::new(Nvrtc::find(&[site]).unwrap()) }
     }
 
-    fn source(&self, source: Source, gpu: &GpuLimits) -> CudaSource {
+    pub fn source(&self, source: Source, gpu: &GpuLimits) -> CudaSource {
         let Language::Cuda(parts) = source.language() else { panic!("{source:?} is not native") };
         CudaSource::new(self.nvrtc.clone(), parts, Target::new(gpu.clone()).arch(), self.cache)
     }
@@ -63,43 +61,6 @@ fn each_launch_has_an_argument_for_each_parameter_and_shares_the_tuners_cache() 
     toolchain.check(&tiletune_fused_moe::Native::new(layer, gpu, None, 0).unwrap(), gpu);
     toolchain.check(&NativeShrink::new(lora.clone(), 16, gpu, None).unwrap(), gpu);
     toolchain.check(&NativeExpand::new(lora, 16, gpu).unwrap(), gpu);
-}
-
-/// ptxas says nothing when one branch that might diverge puts every descriptor in ordinary registers, and little when it
-/// waits for each product before the next.
-#[test]
-#[ignore = "needs NVRTC and Triton's nvdisasm"]
-fn the_main_loops_keep_to_uniform_registers_and_run_their_products_together() {
-    let (cache, gpu) = (tempfile::tempdir().unwrap(), &GpuLimits::h100());
-    let toolchain = Toolchain::new(cache.path());
-    let site = toolchain.nvrtc.file.ancestors().nth(4).unwrap();
-    let check = |source: Source, plan: Plan| {
-        let build = plan.calls[0].build.as_ref().unwrap();
-        let file = cache.path().join("kernel.cubin");
-        std::fs::write(&file, toolchain.source(source, gpu).binaries(&[build]).unwrap().remove(0).1).unwrap();
-        let output = Command::new(site.join("triton/backends/nvidia/bin/nvdisasm")).arg(file).output().unwrap();
-        let code = String::from_utf8(output.stdout).unwrap();
-        let [products, waits, diverging] =
-            ["GMMA.", "WARPGROUP.DEPBAR", "BRA.DIV"].map(|word| code.matches(word).count());
-        assert!(waits < products && diverging == 0, "{products} products, {waits} waits, {diverging} in {build:?}");
-    };
-    let (target, tile) = (&Target::new(gpu.clone()), |block_m, block_n, swap| {
-        let mut tile = NativeTile::new(block_m, block_n);
-        tile.swap = swap;
-        tile
-    });
-    let w8a8 = tiletune_w8a8_block::W8a8::new(Engine::Native, 1024, 2048);
-    let w8a8 = tiletune_w8a8_block::Native::new(w8a8, gpu, None).unwrap();
-    check(w8a8.source(), w8a8.plan(target, 256, &tile(256, 128, false)));
-    check(w8a8.source(), w8a8.clone().gated().unwrap().plan(target, 256, &tile(128, 256, false)));
-    let mot = tiletune_mot::Native::new(tiletune_mot::Mot::new(512, 2048), gpu, None).unwrap();
-    check(mot.source(), mot.plan(target, 1026, &tile(128, 256, false)));
-    for weights in [Weights::Mxfp4, Weights::Grouped { bits: 4, group: 32, zero_points: true }] {
-        let mut layer = tiletune_fused_moe::Layer::new(4, 2, 2048, 256);
-        layer.weights = weights;
-        let up = tiletune_fused_moe::Native::new(layer, gpu, None, 0).unwrap();
-        check(up.source(), up.plan(target, 256, &tile(128, 256, true)));
-    }
 }
 
 #[test]

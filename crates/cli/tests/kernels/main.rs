@@ -3,6 +3,7 @@
 mod cases;
 mod floats;
 mod launching;
+mod machine_code;
 mod moe;
 mod native;
 mod native_lora;

@@ -65,7 +65,6 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
     };
     let slots = list(format!("sorted slots of {tokens}"), |routing, _| sorted_slots(routing));
     let tiles = list(format!("tiles of {tokens} by {tile_rows}"), tile_table);
-    let router = data::router_weights(layer, tokens);
 
     let buffers = Buffers {
         input: input.values(),
@@ -77,7 +76,6 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
         output_scales: to.scales.as_ref(),
         tiles: &tiles,
         slots: &slots,
-        router: &router,
     };
     let (grid, values) = product.launch(tile, tokens, buffers);
     let call = Call::native(product.build(tile).expect("the space admitted the tile"), grid, values);
@@ -96,7 +94,7 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
     let mut check =
         Check::new(format!("{name} of {tokens}"), &to.output, [rows, shape.n], input, vec![weights], pieces);
     (check.gated, check.activation) = (shape.gated, (!down).then_some(layer.activation));
-    (check.row_factors, check.places) = (down.then_some(router), down.then_some(slots));
+    check.places = down.then_some(slots);
     let mut plan = to.plan(call, check);
     plan.preparations.extend(preparation);
     plan

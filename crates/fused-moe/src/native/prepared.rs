@@ -183,19 +183,17 @@ impl Prepared {
                 output_scales: written.map(|[_, scales]| scales),
                 tiles: space.tiles[index],
                 slots: space.slots,
-                router: space.router,
             };
             let (grid, values) = product.launch(tile, tokens, buffers);
             // SAFETY: as for the routing, which has listed only this batch's slots and this rank's experts.
             unsafe { kernel.launch(stream, grid, values) }?;
         }
 
-        let [partial, ids, output] = [space.outputs[1], space.ids, operands.output].map(Value::Pointer);
-        let grid = [around::sum_blocks(layer, tokens), 1, 1];
+        let [partial, ids, weights, output] =
+            [space.outputs[1], space.ids, space.weights, operands.output].map(Value::Pointer);
+        let values = [partial, ids, weights, output, Value::Int(tokens), Value::float(operands.factor)];
         // SAFETY: as for the routing.
-        unsafe {
-            self.sum.launch(stream, grid, [partial, ids, output, Value::Int(tokens), Value::float(operands.factor)])
-        }
+        unsafe { self.sum.launch(stream, [around::sum_blocks(layer, tokens), 1, 1], values) }
     }
 
     /// Refuses a launch before any of it is enqueued.
@@ -241,7 +239,7 @@ fn route_arguments(
     chunk: u32,
     space: &Workspace,
     [up, down]: [&NativeTile; 2],
-) -> [Value<u64>; 16] {
+) -> [Value<u64>; 15] {
     // The first is `Given` in the kernel.
     let (given, source, weights) = match operands.routing {
         Routing::Chosen { ids, weights } => (0, ids, Some(weights)),
@@ -259,7 +257,6 @@ fn route_arguments(
         Value::Pointer(space.weights),
         Value::Pointer(space.counts),
         Value::Pointer(space.slots),
-        Value::Pointer(space.router),
         Value::Pointer(space.tiles[0]),
         Value::Int(up.cluster_rows()),
         Value::Pointer(space.tiles[1]),

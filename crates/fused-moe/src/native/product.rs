@@ -34,7 +34,6 @@ pub struct Buffers<P> {
     pub output_scales: Option<P>,
     pub tiles: P,
     pub slots: P,
-    pub router: P,
 }
 
 impl Product {
@@ -116,7 +115,7 @@ impl Product {
     }
 
     /// The grid and the arguments.
-    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 16]) {
+    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 15]) {
         let [row_stride, k_stride] = self.scale_strides(tokens);
         let values = [
             if self.down { self.gemm.input_map(tile, on.input, self.input_rows(tokens)) } else { Value::Int(0) },
@@ -131,7 +130,6 @@ impl Product {
             Value::Int(tile.group_m),
             Value::Pointer(on.tiles),
             Value::Pointer(on.slots),
-            Value::Pointer(on.router),
             Value::optional(on.bias),
             Value::optional(on.output_scales),
             Value::Int(tokens * self.layer.top_k),

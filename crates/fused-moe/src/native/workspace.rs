@@ -13,7 +13,6 @@ pub struct Workspace {
     pub weights: u64,
     pub counts: u64,
     pub slots: u64,
-    pub router: u64,
     /// For each product: its table of row tiles, and its output.
     pub tiles: [u64; 2],
     pub outputs: [u64; 2],
@@ -31,7 +30,7 @@ impl Workspace {
             let next = end.saturating_add(bytes.next_multiple_of(ALIGNMENT));
             std::mem::replace(&mut end, next)
         };
-        let [ids, weights, sorted, router] = [(); 4].map(|()| take(4 * slots));
+        let [ids, weights, sorted] = [(); 3].map(|()| take(4 * slots));
         let counts = take(4 * u64::from(MOST_CHUNKS) * experts);
         let tiles = [(); 2].map(|()| take(16 * (1 + slots / LEAST_TILE_ROWS + experts)));
         let outputs = products.each_ref().map(|product| take(2 * slots * u64::from(product.gemm.shape.n)));
@@ -40,6 +39,6 @@ impl Workspace {
             let (rows, k) = (if layer.weights.is_fp8() { rows } else { 0 }, product.gemm.shape.k);
             [k, 4 * k.div_ceil(product.scale_depth())].map(|row_bytes| take(rows * u64::from(row_bytes)))
         });
-        Self { ids, weights, counts, slots: sorted, router, tiles, outputs, quantised, end }
+        Self { ids, weights, counts, slots: sorted, tiles, outputs, quantised, end }
     }
 }

@@ -103,7 +103,7 @@ class Normed(Fused):
             if rest or not hasattr(x, TWIN):
                 return engine(layer, x, bias, **rest)
             values, scales = getattr(x, TWIN)
-            output = ops.block_fp8_linear(values, *weights_of(layer), scales, dtype)
+            output = ops.block_fp8_linear(values, *weights_of(layer), scales, dtype, settled=True)
             return output if bias is None else output + bias
 
         return apply
@@ -128,7 +128,7 @@ class Mlp(Fused):
             run = torch.ops.tiletune._gated if is_compiling() else _kernels.gated
             values, scales = getattr(x, TWIN)
             values, scales = run(values, scales, *weights_of(mlp.gate_up_proj), dtype)
-            return ops.block_fp8_linear(values, *weights_of(mlp.down_proj), scales.T, dtype)
+            return ops.block_fp8_linear(values, *weights_of(mlp.down_proj), scales.T, dtype, settled=True)
 
         return forward
 

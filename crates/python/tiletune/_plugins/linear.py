@@ -57,7 +57,7 @@ class Linear(Offer):
         def choose(x: Tensor, weight: Tensor, scales: Tensor, x_scales: Tensor | None) -> Tensor:
             if gate.takes(x.numel() // shape[1]):
                 try:
-                    return _kernels.block_fp8_linear(x, weight, scales, x_scales if is_quantised else None, dtype)
+                    return _kernels.block_fp8_linear(x, weight, scales, x_scales if is_quantised else None, dtype, True)
                 except Error as error:
                     gate.refused(error)
             return engine(x, weight, scales, x_scales)

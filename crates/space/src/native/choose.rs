@@ -11,7 +11,11 @@ impl NativeGemm {
         let plain = NativeTile { path, swap: self.packing.is_some(), ..NativeTile::new(128, 128) };
         let tiles =
             |tile: &NativeTile| (matrices * rows.div_ceil(tile.block_m)).saturating_mul(self.column_tiles(tile));
-        let wanted = if rows <= 64 {
+        let wide = NativeTile { block_n: 256, async_store: path == NativePath::Wgmma && !self.gathers, ..plain };
+        let wanted = if self.packing.is_some() && tiles(&wide) >= gpu.sm_count {
+            let block_m = (2 * rows).next_power_of_two().clamp(8, 128);
+            NativeTile { block_m, blocks_per_sm: if block_m <= 16 { 2 } else { 1 }, ..wide }
+        } else if rows <= 64 {
             let block_n = if self.gated { 128 } else { 64 };
             let tile =
                 NativeTile { block_m: rows.next_power_of_two().max(8), block_n, swap: true, blocks_per_sm: 2, ..plain };
@@ -20,8 +24,6 @@ impl NativeGemm {
             NativeTile { cluster: split.map_or(Cluster::Alone, Cluster::SplitK), ..tile }
         } else if tiles(&plain) < gpu.sm_count / 2 {
             NativeTile { block_m: 64, ..plain }
-        } else if self.packing.is_some() {
-            NativeTile { block_n: 256, ..plain }
         } else {
             plain
         };

@@ -14,8 +14,8 @@ use crate::{GpuLimits, Rejection};
 const MOST_STAGES: u32 = 16;
 /// The shared memory that the driver keeps for each block.
 const RESERVED_BYTES: u32 = 1024;
-/// The ring of claimed tiles, and the barrier of a split.
-const BOOKKEEPING_BYTES: u32 = 176;
+/// The barriers of a split and of staged rows.
+const BARRIER_BYTES: u32 = 48;
 
 /// What the core computes: tokens of `k` columns times `n` weight rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,9 @@ pub struct NativeGemm {
     /// Whether the output is next quantised by groups of 128 columns, which some tiles do themselves.
     #[doc(hidden)]
     pub is_quantised_next: bool,
+    /// Whether output rows follow one another, so that TMA can store them in boxes of 64 columns.
+    #[doc(hidden)]
+    pub has_output_map: bool,
 }
 
 /// How a launch's tokens are divided among weight matrices.
@@ -99,6 +102,7 @@ impl NativeGemm {
             scale_block,
             packing,
             is_quantised_next,
+            has_output_map: false,
         }
     }
 
@@ -224,17 +228,21 @@ impl NativeGemm {
         }
 
         let [scale_n, scale_k] = self.scale_block.unwrap_or([columns, 128]);
-        let weight_scales = tile.block_n / columns * (columns.div_ceil(scale_n) + 1);
-        let scale_bytes = 128_u32.div_ceil(scale_k) * (4 * (tile.block_m + weight_scales)).next_multiple_of(16);
+        let weight_scales = tile.block_n / columns * (columns.div_ceil(scale_n) + 1).max(4);
+        let scale_bytes = 128_u32.div_ceil(scale_k) * (4 * (tile.block_m + 4 + weight_scales)).next_multiple_of(16);
         let operand_bytes = 128 * tile.block_m + self.weight_bytes(tile);
         let stage_bytes = operand_bytes + 16 + if self.scale_block.is_some() { scale_bytes } else { 0 };
         let split = tile.cluster.split_k();
+        let (step, padding) = if self.has_output_map { (64, 0) } else { (16, 16) };
+        let (stageable, staging_bytes) = (columns / step * step, |columns| tile.block_m * (2 * columns + padding));
         let outbox_bytes = match tile.async_store {
-            true => p * (2 * columns + 16),
+            true => staging_bytes(stageable).max(16),
             false if tile.swap && self.tile_quantises(tile) => 32 * tile.block_m,
             false => 16 + (split - 1) * (4 * warpgroups).div_ceil(split) * sums * 128,
         };
-        let fixed_bytes = BOOKKEEPING_BYTES + outbox_bytes + if self.scale_block.is_some() { 0 } else { scale_bytes };
+        // `TURN_SLOTS` in the kernel.
+        let bookkeeping_bytes = BARRIER_BYTES + 24 * (MOST_STAGES.div_ceil(self.k_tiles()) + 4);
+        let fixed_bytes = bookkeeping_bytes + outbox_bytes + if self.scale_block.is_some() { 0 } else { scale_bytes };
         let room = (gpu.shared_bytes_per_sm / tile.blocks_per_sm)
             .saturating_sub(RESERVED_BYTES)
             .min(gpu.shared_bytes_per_block);
@@ -243,14 +251,14 @@ impl NativeGemm {
         if stages < 2 {
             return Err(Rejection::new("two stages need more shared memory than a block can have"));
         }
-        // Without `async_store`, what the stages leave over still takes some of the columns.
+        // Without `async_store`, what the stages leave over still takes some of the columns, unless the warp that would
+        // store them is needed to gather.
+        let takes_spare = hopper && !tile.swap && (!self.gathers || self.gathers_runs) && self.stores_whole_rows(tile);
         let shared_bytes = fixed_bytes + stages * stage_bytes;
-        let spare_columns = (((room - shared_bytes) / p).saturating_sub(16) / 32 * 16).min(columns);
+        let spare_columns = (((room - shared_bytes) / p).saturating_sub(padding) / 2 / step * step).min(stageable);
         let (staged_columns, shared_bytes) = match tile.async_store {
-            true => (columns, shared_bytes),
-            false if hopper && self.stores_whole_rows(tile) && spare_columns >= 64 => {
-                (spare_columns, shared_bytes + p * (2 * spare_columns + 16))
-            }
+            true => (stageable, shared_bytes),
+            false if takes_spare && spare_columns >= 64 => (spare_columns, shared_bytes + staging_bytes(spare_columns)),
             false => (0, shared_bytes),
         };
         Ok(NativeBlock { warpgroups, threads, stages, staged_columns, shared_bytes })
@@ -258,7 +266,7 @@ impl NativeGemm {
 
     fn stores_whole_rows(&self, tile: &NativeTile) -> bool {
         let is_plain = self.output_bits == 16 && self.n.is_multiple_of(8) && !self.tile_quantises(tile);
-        !tile.swap && tile.cluster.split_k() == 1 && is_plain
+        tile.cluster.split_k() == 1 && is_plain
     }
 
     fn check(&self, tile: &NativeTile, gpu: &GpuLimits) -> Result<(), Rejection> {

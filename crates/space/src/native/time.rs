@@ -12,6 +12,10 @@ const MEMORY_LATENCY: f64 = 1300.0;
 const LAUNCH: f64 = 2500.0;
 /// Waiting for a product to end, before its sums can be scaled.
 const DRAIN: f64 = 130.0;
+/// What a loading warp needs to start a stage's scales, and its other copies.
+const LOADING: [f64; 2] = [380.0, 250.0];
+/// Output bytes in a cycle: stored from an unswapped tile, from a swapped one, and left in shared memory.
+const STORE_RATES: [f64; 3] = [17.0, 7.0, 110.0];
 /// The instructions that unpack a slab of 4-bit weights.
 const UNPACK: f64 = 110.0;
 
@@ -102,11 +106,13 @@ pub(super) fn estimate(
     let crowding = (blocks / sms).min(1.0);
     let l2_rate = L2_BYTES_PER_CYCLE[0] + (L2_BYTES_PER_CYCLE[1] - L2_BYTES_PER_CYCLE[0]) * crowding;
     let throughput = soft_max(slabs * slab, stage_bytes / l2_rate);
-    let stage = soft_max(together * throughput, own_chain.max(MEMORY_LATENCY / f64::from(block.stages - 1)));
+    let loading = LOADING[usize::from(gemm.scale_block.is_none())].max(MEMORY_LATENCY / f64::from(block.stages - 1));
+    let stage = soft_max(together * throughput, own_chain.max(loading));
 
     let stored_bytes = f64::from(tile.block_m * gemm.columns(tile) * gemm.output_bits / 8) * filled;
+    let staged = f64::from(block.staged_columns) / f64::from(gemm.columns(tile));
     let epilogue = 300.0
-        + stored_bytes / (25.0 + 65.0 * (f64::from(block.staged_columns) / f64::from(gemm.columns(tile))).powi(2))
+        + stored_bytes * ((1.0 - staged) / STORE_RATES[usize::from(tile.swap)] + staged / STORE_RATES[2])
         + if split > 1.0 { 700.0 + p * q / 8.0 } else { 0.0 };
     let tile_cycles = (f64::from(gemm.k_tiles()) / split).ceil() * stage + epilogue;
     let compute_us = 1e6 * (per_sm + tail_tiles) / together * tile_cycles / gpu.clock_hz;

@@ -1,0 +1,71 @@
+// The storing warp on SM 9.0. The math warps leave a tile in shared memory and start the next, while this one gives it to
+// the copy engine. `staged` says that a warpgroup's part is there, and `drained` that all of the tile has been read.
+
+// The engine serves loads and stores in order, so a burst of stores would starve the next tile. They go in `bunches`,
+// spread over a third of its time or so. A pause may last twice as long as was asked.
+DEVICE void pause_after(int bunches) {
+  if constexpr (K_TILES >= 8) __nanosleep(least(K_TILES, 16) * BLOCK_M * BLOCK_N / 160 / bunches);
+}
+
+// Output rows that follow one another.
+template <class Problem>
+DEVICE void store_boxes(const Problem& problem, const Tile& tile, Shared& memory, u32 parity, bool pauses) {
+  constexpr int ROWS = SWAP ? 8 : 64, BOXES_ACROSS = STAGED_COLUMNS / 64;
+  const int column = tile.column + TILE_COLUMNS - STAGED_COLUMNS;
+  UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++) {
+    barrier_wait(memory.staged[warpgroup], parity);
+    if (SWAP && warpgroup < WARPGROUPS - 1) continue;
+    fence_shared();
+    _Pragma("unroll 1") for (int row = SWAP ? 0 : 64 * warpgroup; row < tile.tokens; row += SWAP ? ROWS : ROWS * WARPGROUPS)
+      UNROLL for (int box = 0; box < BOXES_ACROSS; box++) {
+        if (elected()) tma_store(problem.output_map, column + 64 * box, tile.segment.first_row + tile.token + row, staged_at(row, 8 * box));
+        if (pauses) pause_after(BLOCK_M / ROWS * BOXES_ACROSS);
+      }
+  }
+}
+
+// Output rows that lie anywhere. Each takes the engine some 35 cycles, however short it is.
+template <class Problem>
+DEVICE void store_scattered(const Problem& problem, const Tile& tile, Shared& memory, u32 parity, bool pauses) {
+  constexpr int BUNCH = 8, PASSES = cdiv(BLOCK_M, 32);
+  const int column = uniform(tile.column + TILE_COLUMNS - STAGED_COLUMNS), bytes = 2 * min(STAGED_COLUMNS, SHAPE_N - column);
+  const int tokens = uniform(bytes > 0 ? tile.tokens : 0);
+  u8* output = (u8*)problem.output + 2 * column;
+  asm("" : "+l"(output));  // Each address is then one multiply-add.
+  u32 rows[PASSES];
+  UNROLL for (int pass = 0; pass < PASSES; pass++) {
+    const int token = 32 * pass + threadIdx.x % 32;
+    rows[pass] = token < tokens ? problem.output_row(tile.segment, tile.token + token) : 0;
+  }
+  UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++) barrier_wait(memory.staged[warpgroup], parity);
+  fence_shared();
+  UNROLL for (int pass = 0; pass < PASSES; pass++)
+    _Pragma("unroll 1") for (int first = 32 * pass; first < min(32 * pass + 32, tokens); first += BUNCH) {
+      u32 own[BUNCH];
+      UNROLL for (int i = 0; i < BUNCH; i++) own[i] = __shfl_sync(~0u, rows[pass], first + i);
+      const auto store = [&](int i) { bulk_store(output + (u64)own[i] * (2 * SHAPE_N), staged_at(first + i, 0), bytes); };
+      // With no branch between them, the rows' addresses are worked out side by side.
+      if (first + BUNCH <= tokens) {
+        if (elected()) UNROLL for (int i = 0; i < BUNCH; i++) store(i);
+      } else if (elected()) {
+        UNROLL for (int i = 0; i < BUNCH - 1 && first + i < tokens; i++) store(i);
+      }
+      if (pauses && K_TILES >= 16) pause_after(BLOCK_M / BUNCH);
+    }
+}
+
+template <class Problem>
+DEVICE void store_tiles(const Problem& problem, Shared& memory) {
+  await_earlier_kernels();
+  if (OUTPUT_MAP && elected()) prefetch_map(problem.output_map);
+  for (Walk walk(problem); walk.goes_on();) {
+    const Tile tile = tile_at(problem, walk.index);
+    const u32 parity = walk.turn % 2;
+    walk.advance();
+    if constexpr (OUTPUT_MAP) store_boxes(problem, tile, memory, parity, walk.goes_on());
+    else store_scattered(problem, tile, memory, parity, walk.goes_on());
+    asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory");
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) barrier_arrive(memory.drained);
+  }
+}
