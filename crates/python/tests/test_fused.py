@@ -91,9 +91,9 @@ def kernels(monkeypatch):
         RAN.append("gated")
         return quantised(SiluAndMul()(product(x, weight)))
 
-    def linear(x, weight, _scales, x_scales):
+    def linear(x, weight, _scales, x_scales, settled):
         RAN.append("linear")
-        assert (x.dtype, x_scales.shape) == (FP8, (len(x), 1))
+        assert (x.dtype, x_scales.shape, settled) == (FP8, (len(x), 1), True)
         return product(x, weight)
 
     torch.manual_seed(0)
