@@ -37,7 +37,8 @@ DEVICE void multiply_scaled(const Tile& tile, Shared& memory, int warpgroup, Cur
   float partial[SUMS / Q_PARTS] = {};  // Left undefined, it can make ptxas serialise the products for want of registers.
   Scaling own[ACTIVE], next[ACTIVE];
   UNROLL for (int wave = 0; wave < ACTIVE; wave++) next[wave] = scaling(at.stage, tile.k_begin, 0, wave);
-  _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++) {
+  constexpr int UNROLLED = Q_PARTS > 1 ? 4 : 1;  // Other tiles gain nothing by it.
+  _Pragma("unroll UNROLLED") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++) {
     const int stage = at.stage;
     const Operands on(memory, stage, warpgroup);
     UNROLL for (int wave = 0; wave < ACTIVE; wave++) own[wave] = next[wave];

@@ -28,6 +28,8 @@ mod runtime;
 mod source;
 mod target;
 pub mod tensor;
+#[cfg(feature = "cuda")]
+mod together;
 mod value;
 
 pub use activation::Activation;

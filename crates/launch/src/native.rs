@@ -15,4 +15,6 @@ pub use crate::quantise::{QUANTISER_OR_ELSE, Quantise};
 #[cfg(feature = "cuda")]
 pub use crate::runtime::{Loaded, Runtime, Stream, require, require_aligned, require_words};
 pub use crate::source::TYPES;
+#[cfg(feature = "cuda")]
+pub use crate::together::Together;
 pub use crate::value::Value;

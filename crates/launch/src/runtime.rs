@@ -12,6 +12,7 @@ use tiletune_tunecfg::{Catalog, Engine, Entry, FileName, Layout, Table};
 
 use crate::build::Build;
 use crate::compile::CudaSource;
+use crate::driver::chain::Chain;
 use crate::driver::{self, Failure, Function, Geometry, Launcher, Module, Slot, native_argument};
 use crate::nvrtc::Nvrtc;
 use crate::value::Value;
@@ -19,12 +20,16 @@ use crate::{Error, Kernel, Language, Source, Target};
 
 /// A borrowed `CUstream` or `cudaStream_t`. It is never synchronised or destroyed.
 #[derive(Clone, Copy, Debug)]
-pub struct Stream(*mut c_void);
+pub struct Stream {
+    pub(crate) raw: *mut c_void,
+    /// Where launches wait to be enqueued together, or null.
+    pub(crate) chain: *mut Chain,
+}
 
 impl Stream {
     /// Wraps a raw stream; null is the default stream.
     pub fn from_raw<T>(stream: *mut T) -> Self {
-        Self(stream.cast())
+        Self { raw: stream.cast(), chain: std::ptr::null_mut() }
     }
 }
 
@@ -184,10 +189,16 @@ impl Loaded {
         for (slot, value) in slots.iter_mut().zip(values) {
             *slot = native_argument(value)?;
         }
-        let mut pointers = slots.each_mut().map(|slot| std::ptr::from_mut(slot).cast());
-        // SAFETY: the caller's promise.
+        let geometry = Geometry { grid, ..self.geometry };
+        // SAFETY: the caller's promise, which for a chain is that of `Together::launch`.
         Ok(unsafe {
-            self.launcher.launch(self.function, Geometry { grid, ..self.geometry }, stream.0.cast(), &mut pointers)
+            match stream.chain.as_mut() {
+                Some(chain) => chain.push(self.function, geometry, &slots),
+                None => {
+                    let mut pointers = slots.each_mut().map(|slot| std::ptr::from_mut(slot).cast());
+                    self.launcher.launch(self.function, geometry, stream.raw.cast(), &mut pointers)
+                }
+            }
         }?)
     }
 }

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{PyTuple, PyType};
-use tiletune::native::{self, Stream};
+use tiletune::native::{self, Stream, Together};
 
 use crate::context::Context;
 use crate::refusal;
@@ -40,6 +40,7 @@ pub struct Torch {
     functions: Functions,
     reader: Reader,
     context: Context,
+    together: Together,
     /// The layer's 16-bit type.
     number: Number,
 }
@@ -48,7 +49,7 @@ impl Torch {
     /// The device's context is the current one.
     pub fn new(py: Python, functions: Functions, device: i32, number: Number) -> PyResult<Self> {
         let reader = Reader::new(functions.tensor.bind(py).clone(), device)?;
-        Ok(Self { functions, reader, context: Context::current(), number })
+        Ok(Self { functions, reader, context: Context::current(), together: Together::default(), number })
     }
 
     /// Makes the device the current one for the length of a call.
@@ -123,7 +124,8 @@ impl<'py> Call<'_, 'py> {
         Ok((output, address))
     }
 
-    /// Gives `launch` the stream and the workspace. Other threads run meanwhile, since a full queue makes it wait.
+    /// Gives `launch` the stream and the workspace, which only several kernels have. Other threads run meanwhile, since a
+    /// full queue makes it wait.
     pub fn launch(
         &self,
         workspace: Workspace,
@@ -131,7 +133,13 @@ impl<'py> Call<'_, 'py> {
     ) -> PyResult<()> {
         let (py, functions) = (self.py, &self.torch.functions);
         let stream: usize = functions.stream.call1(py, (self.torch.reader.device,))?.extract(py)?;
-        let run = |address| py.detach(|| launch(Stream::from_raw(stream as *mut ()), address)).map_err(refusal);
+        let (together, is_one) = (&self.torch.together, matches!(workspace, Workspace::None));
+        let enqueue = |address| match Stream::from_raw(stream as *mut ()) {
+            stream if is_one => launch(stream, address),
+            // SAFETY: as for `launch`, whose kernels belong to the same `Kernel` as this does.
+            stream => unsafe { together.launch(stream, |stream| launch(stream, address)) },
+        };
+        let run = |address| py.detach(|| enqueue(address)).map_err(refusal);
         match workspace {
             Workspace::None => run(0),
             Workspace::Borrowed(bytes, borrow) => {

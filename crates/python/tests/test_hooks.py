@@ -16,6 +16,8 @@ PRODUCT = "(self, x, text_idx, vae_idx, bias_t, bias_v)"
 HOOKS = {
     "vllm-0.26.0 vllm-0.30.0 vllm-0.35.0": [
         "model_executor/model_loader/base_loader.py BaseModelLoader.load_model (self, vllm_config)",
+        "config/kernel.py IrOpPriorityConfig.set_default (self)",
+        "config/kernel.py KernelConfig ir_op_priority",
         f"{BLOCK} apply_input_quant",
         f"{BLOCK}.apply_block_scaled_mm (self, A, B, As, Bs)",
         f"{BLOCK}.apply_weights in self.apply_block_scaled_mm(A=q_input, B=weight, As=input_scale, Bs=weight_scale)",

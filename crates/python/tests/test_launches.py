@@ -15,6 +15,7 @@ import torch
 from tiletune import _experts, _gpu, _kernels, ops
 
 BF16, FP8, STREAM, WORKSPACE = torch.bfloat16, torch.float8_e4m3fn, 0x5000, 0x7000_0000
+COUNTS = "is_capturing", "graphs_made", "graphs_launched"
 # The places of each kernel's arguments that are addresses, and of those that are 32-bit numbers.
 ARGUMENTS = {
     "quantise": ([0, 1, 2], [3, 4, 5]),
@@ -35,7 +36,8 @@ def driver(tmp_path_factory):
     folder = tmp_path_factory.mktemp("driver")
     source, library = Path(__file__).with_name("driver.c"), folder / "libcuda.so.1"
     subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library], check=True)
-    seen = SimpleNamespace(launches=[], held=[])
+    counts = {name: ctypes.c_int.in_dll(ctypes.CDLL(library), name) for name in COUNTS}
+    seen = SimpleNamespace(launches=[], held=[], **counts)
 
     @ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(ctypes.c_uint64)))
     def on_launch(symbol, stream, arguments):
@@ -114,6 +116,17 @@ def test_a_wrong_tensor_is_refused_with_the_reason(driver, change, words):
     with pytest.raises(ops.Error, match=words):
         ops.block_fp8_linear(**right | change)
     assert (driver.launches, driver.held) == ([], [])
+
+
+def test_several_kernels_are_one_graph_with_new_arguments_unless_the_stream_is_captured(driver):
+    weight, scales, inputs = empty(384, 128, dtype=FP8), torch.empty(3, 1), [empty(5, 128) for _ in range(3)]
+    made, before = driver.graphs_made.value, driver.graphs_launched.value
+    for x, is_capturing, graphs in zip(inputs, (0, 0, 1), (1, 2, 2)):
+        driver.is_capturing.value = is_capturing
+        output, (quantise, product) = launched(driver, ops.block_fp8_linear, x, weight, scales)
+        assert [quantise[1][0], product[1][-1]] == at(x, output)
+        assert (driver.graphs_made.value - made, driver.graphs_launched.value - before) == (1, graphs)
+    driver.is_capturing.value = 0
 
 
 def test_experts_take_their_share_their_factor_and_a_borrowed_workspace(driver):

@@ -166,6 +166,15 @@ def test_in_a_graph_compiled_on_a_side_stream_and_on_a_new_thread():
     assert outputs[0].equal(ops.block_fp8_linear(x, weight, scales))
 
 
+def test_calls_that_wait_in_the_queue_keep_their_own_arguments():
+    weight, scales, _ = quantised((576, 1024), "block")
+    inputs = [torch.randn(3 + turn % 2, 1024, dtype=torch.bfloat16) for turn in range(40)]
+    right = [ops.block_fp8_linear(x, weight, scales).cpu() for x in inputs]
+    torch.cuda._sleep(50_000_000)
+    queued = [ops.block_fp8_linear(x, weight, scales) for x in inputs]
+    assert all(own.cpu().equal(each) for own, each in zip(queued, right))
+
+
 def test_a_wrong_tensor_is_refused_with_the_reason():
     (weight, scales, _), x = quantised((576, 1024), "block"), torch.randn(16, 1024, dtype=torch.bfloat16)
     for arguments, words in [

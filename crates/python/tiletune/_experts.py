@@ -132,13 +132,14 @@ def experts(
     borrow: Callable[[int], Tensor] | None = None,
 ) -> Tensor:
     """`borrow` gives a workspace of so many bytes, in place of torch's allocator."""
-    if ids.dim() != 2:
-        raise Error(f"ids must be [tokens, top_k], and is {list(ids.shape)}")
+    choices = ids.shape
+    if len(choices) != 2:
+        raise Error(f"ids must be [tokens, top_k], and is {list(choices)}")
     up_shape = None if gate_up_scales is None else gate_up_scales.shape
     down_shape = None if down_scales is None else down_scales.shape
     has_bias = gate_up_bias is not None or down_bias is not None
-    layer = gate_up.shape, ids.shape[1], all_experts, (up_shape, down_shape), has_bias
-    run = _load(x.get_device(), x.dtype, *layer, activation, tuple(clamp), packing)
+    device, shape, scales = x.get_device(), gate_up.shape, (up_shape, down_shape)
+    run = _load(device, x.dtype, shape, choices[1], all_experts, scales, has_bias, activation, tuple(clamp), packing)
     stored = (gate_up, gate_up_scales, gate_up_bias), (down, down_scales, down_bias)
     return run(x, (ids, weights), stored, (first_expert, factor), in_place, borrow)
 

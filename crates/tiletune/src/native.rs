@@ -23,7 +23,7 @@
 
 #[cfg(feature = "launch")]
 #[doc(hidden)]
-pub use tiletune_launch::native::{Norm, NormOperands};
+pub use tiletune_launch::native::{Norm, NormOperands, Together};
 #[cfg(feature = "launch")]
 pub use tiletune_launch::native::{Quantiser, Runtime, Stream};
 pub use tiletune_launch::{Dtype, Error};

@@ -27,7 +27,8 @@ fn early_readers<'a>(code: &[(&'a str, u64)]) -> Vec<&'a str> {
     let first_reader = |at: usize| {
         let low: u32 = code[at].0.strip_prefix("CS2R R")?.strip_suffix(", SRZ")?.parse().ok()?;
         let names = [low, low + 1].map(|number| format!("R{number}"));
-        let has = |operands: &str| operands.split(|c: char| !c.is_alphanumeric()).any(|word| names.contains(&word.into()));
+        let has =
+            |operands: &str| operands.split(|c: char| !c.is_alphanumeric()).any(|word| names.contains(&word.into()));
         let mut cycles = 0;
         code[at..].array_windows().find_map(|&[(_, stall), (text, _)]| {
             cycles += stall;
@@ -39,7 +40,8 @@ fn early_readers<'a>(code: &[(&'a str, u64)]) -> Vec<&'a str> {
 
 #[test]
 fn a_zero_that_is_read_too_soon_is_found() {
-    let line = |text: &str, stall: u64| format!("/*0010*/ {text} ; /* 0x0000000000000000 */\n /* {:#018x} */\n", stall << 41);
+    let line =
+        |text: &str, stall: u64| format!("/*0010*/ {text} ; /* 0x0000000000000000 */\n /* {:#018x} */\n", stall << 41);
     let test = "ISETP.EQ.U32.AND P3, PT, R24, RZ, PT";
     for (stall, found) in [(3, &[test][..]), (6, &[])] {
         let listing = line("CS2R R24, SRZ", 2) + &line("@P3 IMAD.WIDE R24, R35, 0x200, R30", stall) + &line(test, 1);
@@ -53,10 +55,12 @@ fn check(toolchain: &Toolchain, kernel: &impl Kernel<Config = NativeTile>, size:
     let build = plan.calls[0].build.as_ref().unwrap();
     std::fs::write(&file, toolchain.source(kernel.source(), &gpu).binaries(&[build]).unwrap().remove(0).1).unwrap();
     let nvdisasm = toolchain.nvrtc.file.ancestors().nth(4).unwrap().join("triton/backends/nvidia/bin/nvdisasm");
-    let listing = String::from_utf8(Command::new(nvdisasm).arg("-hex").arg(file.path()).output().unwrap().stdout).unwrap();
+    let listing =
+        String::from_utf8(Command::new(nvdisasm).arg("-hex").arg(file.path()).output().unwrap().stdout).unwrap();
 
     // One branch that might diverge puts every descriptor in ordinary registers.
-    let [products, waits, diverging] = ["GMMA.", "WARPGROUP.DEPBAR", "BRA.DIV"].map(|word| listing.matches(word).count());
+    let [products, waits, diverging] =
+        ["GMMA.", "WARPGROUP.DEPBAR", "BRA.DIV"].map(|word| listing.matches(word).count());
     assert!(waits < products && diverging == 0, "{products} products, {waits} waits, {diverging} in {build:?}");
     let code = instructions(&listing);
     assert!(code.len() > 500);
@@ -81,7 +85,9 @@ fn products_run_together_from_uniform_registers_and_no_zero_is_read_too_soon() {
     let mot = tiletune_mot::Native::new(tiletune_mot::Mot::new(512, 2048), gpu, None).unwrap();
     check(toolchain, &mot, 1026, tile(128, 256, false, Cluster::Alone));
     let int4 = |group| Weights::Grouped { bits: 4, group, zero_points: false };
-    for (weights, block_m) in [(Weights::Mxfp4, 128), (int4(32), 128), (int4(128), 96), (Weights::Fp8(Scaling::Channel), 96)] {
+    for (weights, block_m) in
+        [(Weights::Mxfp4, 128), (int4(32), 128), (int4(128), 96), (Weights::Fp8(Scaling::Channel), 96)]
+    {
         let mut layer = Layer::new(128, 8, 2048, 768);
         layer.weights = weights;
         let up = tiletune_fused_moe::Native::new(layer, gpu, None, 0).unwrap();

@@ -53,6 +53,7 @@ class VllmSide(Side):
     def configured(self) -> Iterator[None]:
         with set_current_vllm_config(self.config):
             start_one_rank()
+            self.config.kernel_config.ir_op_priority.set_default()  # Without it, a norm is a dozen torch kernels.
             with set_forward_context(None, self.config):
                 yield
 

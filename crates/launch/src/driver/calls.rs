@@ -7,8 +7,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::{mem, ptr};
 
 use cust::sys::{
-    self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUfunction_attribute, CUgraph,
-    CUgraphExec, CUmodule, CUresult, CUstream, CUstreamCaptureMode,
+    self, CUDA_KERNEL_NODE_PARAMS, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction,
+    CUfunction_attribute, CUgraph, CUgraphExec, CUgraphNode, CUmodule, CUresult, CUstream, CUstreamCaptureMode,
+    CUstreamCaptureStatus,
 };
 
 /// A `CUresult`.
@@ -60,11 +61,15 @@ declare! {
     cuStreamSynchronize(CUstream);
     cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);
     cuStreamEndCapture(CUstream, *mut CUgraph);
+    cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
     cuStreamDestroy_v2(CUstream);
     cuEventCreate(*mut CUevent, c_uint);
     cuEventRecordWithFlags(CUevent, CUstream, c_uint);
     cuEventElapsedTime(*mut f32, CUevent, CUevent);
     cuEventDestroy_v2(CUevent);
+    cuGraphCreate(*mut CUgraph, c_uint);
+    cuGraphAddKernelNode(*mut CUgraphNode, CUgraph, *const CUgraphNode, usize, *const CUDA_KERNEL_NODE_PARAMS);
+    cuGraphExecKernelNodeSetParams(CUgraphExec, CUgraphNode, *const CUDA_KERNEL_NODE_PARAMS);
     cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
     cuGraphUpload(CUgraphExec, CUstream);
     cuGraphLaunch(CUgraphExec, CUstream);
@@ -118,10 +123,17 @@ macro_rules! cu {
 /// # Safety
 /// `F` is the function's type in CUDA 12.0.
 pub unsafe fn newer_call<F: Copy>(name: &CStr) -> Result<F, Failure> {
+    // SAFETY: the caller's promise.
+    unsafe { call_of_version(name, 12000) }
+}
+
+/// # Safety
+/// `F` is the function's type in that version of CUDA, which the driver has.
+pub(super) unsafe fn call_of_version<F: Copy>(name: &CStr, version: c_int) -> Result<F, Failure> {
     let mut address = ptr::null_mut();
     // SAFETY: the driver writes one pointer, and the caller vouches for its type.
     unsafe {
-        cu!(cuGetProcAddress(name.as_ptr(), &mut address, 12000, 0))?;
+        cu!(cuGetProcAddress(name.as_ptr(), &mut address, version, 0))?;
         Ok(mem::transmute_copy(&address))
     }
 }

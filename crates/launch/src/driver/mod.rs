@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "calls the driver")]
 
 pub mod calls;
+pub(crate) mod chain;
 mod device;
 mod module;
 mod tensor_map;

@@ -20,7 +20,7 @@ pub struct Module {
 
 #[derive(Clone, Copy)]
 pub struct Function {
-    handle: sys::CUfunction,
+    pub(super) handle: sys::CUfunction,
     /// 0 if its cubin does not tell.
     parameters: usize,
 }
@@ -52,6 +52,15 @@ impl Module {
 }
 
 impl Function {
+    pub(super) fn takes(self, given: usize) -> Result<(), Failure> {
+        match self.parameters {
+            takes if given < takes => {
+                Err(Failure::refusal(format!("the kernel takes {takes} arguments, and was given {given}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn registers_and_local_bytes(self) -> Result<(u32, u32), Failure> {
         let get = |attribute| {
             let mut value = 0;
@@ -128,10 +137,7 @@ impl Launcher {
         stream: sys::CUstream,
         arguments: &mut [*mut c_void],
     ) -> Result<(), Failure> {
-        if arguments.len() < function.parameters {
-            let (takes, given) = (function.parameters, arguments.len());
-            return Err(Failure::refusal(format!("the kernel takes {takes} arguments, and was given {given}")));
-        }
+        function.takes(arguments.len())?;
         let config = LaunchConfig {
             grid: geometry.grid,
             block: [geometry.threads, 1, 1],
