@@ -3,6 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tiletune_space::{AxisValue, Estimate, Gemm, GemmTile, GpuLimits, Point, Rejection, Space, TileAxes};
+use tiletune_space::{Cluster, NativeGemm, NativePath, NativeTile};
 
 fn spaces() -> impl Strategy<Value = Space<[u32; 4]>> {
     prop::collection::vec(prop::collection::vec(0..12u32, 0..5), 0..=4).prop_map(|axes| {
@@ -118,4 +119,25 @@ fn the_cost_model_knows_the_usual_tradeoffs() {
     let [whole, split] = [thin, thin.split_k(8)].map(|gemm| gemm.estimate(&tile, &GpuLimits::h100()));
     assert!(split.us() < whole.us());
     assert_eq!((whole + split).us(), whole.us() + split.us());
+}
+
+#[test]
+fn native_tiles_that_only_just_fitted_in_version_0_1_still_run() {
+    let [mut scaled, mut gated] = [NativeGemm::new(4096, 128, 8); 2];
+    (scaled.scale_block, gated.gated, gated.gathers) = (Some([128, 128]), true, true);
+    let cases = [
+        ((9, 0), 228, NativeGemm::new(4096, 256, 16), [192, 64], NativePath::Wgmma, Cluster::SplitK(3)),
+        ((8, 0), 164, gated, [192, 128], NativePath::Mma, Cluster::Alone),
+        ((8, 9), 100, scaled, [64, 128], NativePath::MmaFp8, Cluster::Alone),
+    ];
+    for (capability, kib, gemm, [block_m, block_n], path, cluster) in cases {
+        let mut gpu = GpuLimits::h100();
+        (gpu.compute_capability, gpu.shared_bytes_per_sm) = (capability, kib << 10);
+        gpu.shared_bytes_per_block = (kib - 1) << 10;
+        let mut tile = NativeTile::new(block_m, block_n);
+        (tile.path, tile.cluster, tile.swap, tile.blocks_per_sm) = (path, cluster, true, 2);
+        assert_eq!(gemm.block(&tile, &gpu).map(|block| block.stages), Ok(2), "{tile:?}");
+        tile.block_m += 8;
+        assert!(gemm.block(&tile, &gpu).is_err(), "{tile:?}");
+    }
 }

@@ -1,6 +1,7 @@
 //! Runs that are cut short at any moment.
 
 use std::fs;
+use std::process::Command;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -174,23 +175,39 @@ fn descendants(pid: i32) -> Vec<i32> {
     children.into_iter().flat_map(|child| descendants(child).into_iter().chain([child])).collect()
 }
 
+/// A tuning with the real Triton, whose ptxas is a script. Triton first asks that for its version.
+fn tune_with_ptxas(rig: &Rig, script: &str) -> Command {
+    rig.write("ptxas", format!("#!/bin/sh\n[ \"$1\" = --version ] && echo release 12.8 && exit\n{script}\n"));
+    fs::set_permissions(rig.path("ptxas"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+    fs::create_dir_all(rig.path("scratch")).unwrap();
+
+    let mut tune = rig.command("tune w8a8-block --shape 512x1024 --batch-size 16 --budget 1 --engine vllm --jobs 1");
+    tune.arg("--engine-path").arg(variable("TILETUNE_TEST_ENGINES").join("vllm-0.35.0"));
+    tune.arg("--python").arg(variable("TILETUNE_TEST_PYTHON")).env("PATH", variable("PATH"));
+    tune.env("TRITON_PTXAS_PATH", rig.path("ptxas")).env("TMPDIR", rig.path("scratch"));
+    tune
+}
+
+#[test]
+#[ignore = "needs the engines' wheels and Triton"]
+fn a_ptxas_that_was_killed_is_not_cached_and_one_that_refused_is() {
+    for (script, is_cached) in [("kill -9 $$", false), ("echo 'ptxas fatal: too many registers' >&2; exit 255", true)] {
+        let rig = Rig::new();
+        let binaries = || walk(&rig.path("cache")).into_iter().filter(|path| path.extension() == Some("bin".as_ref()));
+        let before = binaries().count();
+        let ran = Ran::of(&mut tune_with_ptxas(&rig, &format!("touch {:?}; {script}", rig.path("called"))));
+        assert!(ran.code == Some(1) && rig.path("called").exists(), "{ran:?}");
+        assert_eq!(binaries().count() > before, is_cached, "{ran:?}");
+    }
+}
+
 #[test]
 #[ignore = "needs the engines' wheels and Triton"]
 fn the_real_compiler_and_its_ptxas_do_not_outlive_a_kill() {
     let rig = Rig::new();
-    // A ptxas that never ends, so that only being killed can remove it. Triton first asks for its version.
-    let ptxas = rig.path("ptxas");
-    let script = format!(
-        "#!/bin/sh\n[ \"$1\" = --version ] && echo release 12.8 && exit\necho $$ > {ptxas:?}.pid\nexec sleep 600\n"
-    );
-    rig.write("ptxas", script);
-    fs::set_permissions(&ptxas, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
-    fs::create_dir(rig.path("scratch")).unwrap();
-
-    let mut tune = rig.command(&format!("tune {W8A8} --engine vllm --jobs 1"));
-    tune.arg("--engine-path").arg(variable("TILETUNE_TEST_ENGINES").join("vllm-0.35.0"));
-    tune.arg("--python").arg(variable("TILETUNE_TEST_PYTHON")).env("PATH", variable("PATH"));
-    let run = Running::start(tune.env("TRITON_PTXAS_PATH", &ptxas).env("TMPDIR", rig.path("scratch")));
+    // It never ends, so that only being killed can remove it.
+    let script = format!("echo $$ > {:?}; exec sleep 600", rig.path("ptxas.pid"));
+    let run = Running::start(&mut tune_with_ptxas(&rig, &script));
     let ptxas_pid = || fs::read_to_string(rig.path("ptxas.pid")).ok()?.trim().parse::<i32>().ok();
     wait_until("ptxas runs", || ptxas_pid().is_some() || run.has_ended());
     let family = descendants(run.pid().as_raw_nonzero().get());

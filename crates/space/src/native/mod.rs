@@ -16,6 +16,9 @@ const MOST_STAGES: u32 = 16;
 const RESERVED_BYTES: u32 = 1024;
 /// The barriers of a split and of staged rows.
 const BARRIER_BYTES: u32 = 48;
+/// How far two stages may pass a block's part of the SM. Version 0.1 needed up to this much less, and a tile that it
+/// stored must still run, if with one block fewer on an SM at a time.
+const OVERDRAFT_BYTES: u32 = 640;
 
 /// What the core computes: tokens of `k` columns times `n` weight rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -243,9 +246,8 @@ impl NativeGemm {
         // `TURN_SLOTS` in the kernel.
         let bookkeeping_bytes = BARRIER_BYTES + 24 * (MOST_STAGES.div_ceil(self.k_tiles()) + 4);
         let fixed_bytes = bookkeeping_bytes + outbox_bytes + if self.scale_block.is_some() { 0 } else { scale_bytes };
-        let room = (gpu.shared_bytes_per_sm / tile.blocks_per_sm)
-            .saturating_sub(RESERVED_BYTES)
-            .min(gpu.shared_bytes_per_block);
+        let part = (gpu.shared_bytes_per_sm / tile.blocks_per_sm).saturating_sub(RESERVED_BYTES);
+        let room = (fixed_bytes + 2 * stage_bytes).clamp(part, part + OVERDRAFT_BYTES).min(gpu.shared_bytes_per_block);
         let useful = if split > 1 || !hopper { self.k_tiles().div_ceil(split) + 1 } else { MOST_STAGES };
         let stages = (room.saturating_sub(fixed_bytes) / stage_bytes).min(useful).min(MOST_STAGES);
         if stages < 2 {
