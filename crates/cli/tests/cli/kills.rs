@@ -191,13 +191,12 @@ fn tune_with_ptxas(rig: &Rig, script: &str) -> Command {
 #[test]
 #[ignore = "needs the engines' wheels and Triton"]
 fn a_ptxas_that_was_killed_is_not_cached_and_one_that_refused_is() {
-    for (script, is_cached) in [("kill -9 $$", false), ("echo 'ptxas fatal: too many registers' >&2; exit 255", true)] {
+    let refusal = "echo 'ptxas fatal: too many registers' >&2; exit 255";
+    for (script, reason, is_cached) in [("kill -9 $$", "error code -9", false), (refusal, "too many registers", true)] {
         let rig = Rig::new();
-        let binaries = || walk(&rig.path("cache")).into_iter().filter(|path| path.extension() == Some("bin".as_ref()));
-        let before = binaries().count();
-        let ran = Ran::of(&mut tune_with_ptxas(&rig, &format!("touch {:?}; {script}", rig.path("called"))));
-        assert!(ran.code == Some(1) && rig.path("called").exists(), "{ran:?}");
-        assert_eq!(binaries().count() > before, is_cached, "{ran:?}");
+        Ran::of(&mut tune_with_ptxas(&rig, script)).failed(1, reason);
+        let again = Ran::of(tune_with_ptxas(&rig, &format!("touch {:?}; {script}", rig.path("called"))).arg("--fresh"));
+        assert_eq!(rig.path("called").exists(), !is_cached, "{again:?}");
     }
 }
 

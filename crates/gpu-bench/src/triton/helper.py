@@ -264,7 +264,9 @@ def compile_job(module: ModuleType, job: Json, cubin: Path) -> Json:
 
 
 # How ptxas and LLVM fail when they are killed, or run out of memory or disk.
-SHORTAGE = re.compile(r"error code (-9|-15|137)\b|bad_alloc|[Oo]ut of memory|Memory allocation|No space left")
+SHORTAGE = re.compile(
+    r"error code (-(1|2|9|15|24|25)|137)\b|bad_alloc|[Oo]ut of memory|Memory allocation|No space left"
+)
 
 
 def describe(error: BaseException) -> str:
@@ -272,7 +274,7 @@ def describe(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    fatal = [line for line in lines if "fatal" in line]
+    fatal = [line for line in lines if "fatal" in line or "`ptxas` " in line and "stderr" not in line]
     return f"{type(error).__name__}: {(fatal or lines or [''])[-1]}"[:300]
 
 
