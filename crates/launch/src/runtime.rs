@@ -13,7 +13,7 @@ use tiletune_tunecfg::{Catalog, Engine, Entry, FileName, Layout, Table};
 use crate::build::Build;
 use crate::compile::CudaSource;
 use crate::driver::chain::Chain;
-use crate::driver::{self, Failure, Function, Geometry, Launcher, Module, Slot, native_argument};
+use crate::driver::{self, Failure, Function, Geometry, Launcher, Module, Slot, fill_slots};
 use crate::nvrtc::Nvrtc;
 use crate::value::Value;
 use crate::{Error, Kernel, Language, Source, Target};
@@ -185,21 +185,16 @@ impl Loaded {
         if grid.contains(&0) {
             return Ok(());
         }
-        let mut slots = [Slot([0; 128]); N];
-        for (slot, value) in slots.iter_mut().zip(values) {
-            *slot = native_argument(value)?;
-        }
         let geometry = Geometry { grid, ..self.geometry };
-        // SAFETY: the caller's promise, which for a chain is that of `Together::launch`.
-        Ok(unsafe {
-            match stream.chain.as_mut() {
-                Some(chain) => chain.push(self.function, geometry, &slots),
-                None => {
-                    let mut pointers = slots.each_mut().map(|slot| std::ptr::from_mut(slot).cast());
-                    self.launcher.launch(self.function, geometry, stream.raw.cast(), &mut pointers)
-                }
-            }
-        }?)
+        // SAFETY: a chain is there only during `Together::launch`, whose caller has made the same promise.
+        if let Some(chain) = unsafe { stream.chain.as_mut() } {
+            return Ok(chain.push(self.function, geometry, &values)?);
+        }
+        let mut slots = [Slot::ZERO; N];
+        fill_slots(&mut slots, &values)?;
+        let mut pointers = slots.each_mut().map(|slot| std::ptr::from_mut(slot).cast());
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.launcher.launch(self.function, geometry, stream.raw.cast(), &mut pointers) }?)
     }
 }
 

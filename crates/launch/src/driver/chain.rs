@@ -7,7 +7,9 @@ use cust::sys::{CUDA_KERNEL_NODE_PARAMS, CUfunction, CUgraph, CUgraphExec, CUgra
 
 use super::calls::{self, Failure, Status, call_of_version, check};
 use super::module::{Function, Geometry, Slot};
+use super::tensor_map::fill_slots;
 use crate::cu;
+use crate::value::Value;
 
 /// The first version of CUDA in whose graphs a kernel can start before the one ahead of it ends.
 const EDGES_VERSION: c_int = 12030;
@@ -26,10 +28,13 @@ pub struct Chain {
 }
 
 impl Chain {
-    pub fn push(&mut self, function: Function, geometry: Geometry, arguments: &[Slot]) -> Result<(), Failure> {
-        function.takes(arguments.len())?;
-        self.launches.push((function, geometry, arguments.len()));
-        self.arguments.extend(arguments);
+    pub fn push(&mut self, function: Function, geometry: Geometry, values: &[Value<u64>]) -> Result<(), Failure> {
+        function.takes(values.len())?;
+        let first = self.launches.iter().map(|&(.., count)| count).sum();
+        self.arguments.truncate(first);
+        self.arguments.resize(first + values.len(), Slot::ZERO);
+        fill_slots(&mut self.arguments[first..], values)?;
+        self.launches.push((function, geometry, values.len()));
         Ok(())
     }
 
@@ -126,7 +131,6 @@ impl Graphs {
     /// The stream is live.
     pub unsafe fn begin(&mut self, stream: CUstream) -> bool {
         self.chain.launches.clear();
-        self.chain.arguments.clear();
         let mut capture: c_uint = 0;
         // SAFETY: the driver writes one number, of which 0 is no capture.
         unsafe { cu!(cuStreamIsCapturing(stream, ptr::from_mut(&mut capture).cast())) }.is_ok() && capture == 0

@@ -11,4 +11,5 @@ pub use calls::Failure;
 pub use cust::sys;
 pub use device::{current_device, device, devices, limits};
 pub use module::{Function, Geometry, Launcher, Module, Slot};
+pub(crate) use tensor_map::fill_slots;
 pub use tensor_map::{native_argument, triton_map};

@@ -13,6 +13,10 @@ use crate::{cu, cubin};
 #[repr(C, align(128))]
 pub struct Slot(pub [u8; 128]);
 
+impl Slot {
+    pub(crate) const ZERO: Self = Self([0; 128]);
+}
+
 pub struct Module {
     handle: sys::CUmodule,
     cubin: Vec<u8>,

@@ -37,6 +37,17 @@ struct Format {
 
 /// The slot that passes a value to a native kernel.
 pub fn native_argument(value: Value<u64>) -> Result<Slot, Failure> {
+    let mut slot = Slot::ZERO;
+    fill(&mut slot, value).map(|()| slot)
+}
+
+/// The same for each of a launch's values, in slots that are zero. Moving a slot that was just written would take most
+/// of the launch's time.
+pub fn fill_slots(slots: &mut [Slot], values: &[Value<u64>]) -> Result<(), Failure> {
+    slots.iter_mut().zip(values).try_for_each(|(slot, &value)| fill(slot, value))
+}
+
+fn fill(slot: &mut Slot, value: Value<u64>) -> Result<(), Failure> {
     let number = match value {
         Value::Int(number) => number.into(),
         Value::Pointer(address) => address,
@@ -51,12 +62,11 @@ pub fn native_argument(value: Value<u64>) -> Result<Slot, Failure> {
                 swizzle: SWIZZLE_128_BYTES,
                 promotion: L2_PROMOTION_256_BYTES,
             };
-            return encode(data, &shape, &[1, box_rows, 128 / element_bytes], format);
+            return encode(data, &shape, &[1, box_rows, 128 / element_bytes], format).map(|map| *slot = map);
         }
     };
-    let mut slot = Slot([0; 128]);
     slot.0[..8].copy_from_slice(&number.to_le_bytes());
-    Ok(slot)
+    Ok(())
 }
 
 pub fn triton_map(address: u64, shape: &[u32], layout: &DescriptorLayout) -> Result<Slot, Failure> {
@@ -92,7 +102,7 @@ fn encode(address: u64, shape: &[u32], block: &[u32], format: Format) -> Result<
         bytes = bytes.saturating_mul(extent.into());
         (extents[axis], stride_bytes[axis], sides[axis]) = (extent.into(), bytes, side);
     }
-    let (mut map, steps, rank) = (Slot([0; 128]), [1; MOST_AXES], shape.len() as u32);
+    let (mut map, steps, rank) = (Slot::ZERO, [1; MOST_AXES], shape.len() as u32);
     let Format { element_type, swizzle, promotion, .. } = format;
     let (extents, stride_bytes, sides, steps) =
         (extents.as_ptr(), stride_bytes.as_ptr(), sides.as_ptr(), steps.as_ptr());
