@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use tiletune::native::{lora_csgmv, mot, w8a8};
 
 use crate::call::{Call, Functions, Torch, Workspace, size};
-use crate::experts::{Checkpoint, Side};
+use crate::experts::Checkpoint;
 use crate::prepare::{self, BLOCK, Loaded, Request};
 use crate::tensor::Number;
 use crate::{fused, refusal};
@@ -104,18 +104,27 @@ impl Kernel {
     }
 
     /// `routing` is the ids and their weights.
+    #[expect(clippy::too_many_arguments, reason = "packing them in tuples takes a tenth of the call")]
     fn experts<'py>(
         &self,
         x: &Object<'py>,
-        routing: (Object, Object),
-        sides: [Side; 2],
-        first_and_factor: (i64, f32),
+        ids: Object<'py>,
+        weights: Object<'py>,
+        gate_up: Object<'py>,
+        gate_up_scales: Option<Object<'py>>,
+        gate_up_bias: Option<Object<'py>>,
+        down: Object<'py>,
+        down_scales: Option<Object<'py>>,
+        down_bias: Option<Object<'py>>,
+        first: i64,
+        factor: f32,
         in_place: bool,
         borrow: Option<&Object>,
     ) -> PyResult<Object<'py>> {
         let Loaded::Experts(experts) = &self.loaded else { return Err(other_kind()) };
         let call = self.torch.enter(x.py())?;
-        let operands = experts.operands(&call, x, &routing, &sides, first_and_factor)?;
+        let sides = [(gate_up, gate_up_scales, gate_up_bias), (down, down_scales, down_bias)];
+        let operands = experts.operands(&call, x, &(ids, weights), &sides, (first, factor))?;
         experts.run(&call, operands, in_place.then_some(x), borrow)
     }
 

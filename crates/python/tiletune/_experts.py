@@ -140,8 +140,10 @@ def experts(
     has_bias = gate_up_bias is not None or down_bias is not None
     device, shape, scales = x.get_device(), gate_up.shape, (up_shape, down_shape)
     run = _load(device, x.dtype, shape, choices[1], all_experts, scales, has_bias, activation, tuple(clamp), packing)
-    stored = (gate_up, gate_up_scales, gate_up_bias), (down, down_scales, down_bias)
-    return run(x, (ids, weights), stored, (first_expert, factor), in_place, borrow)
+    return run(
+        x, ids, weights, gate_up, gate_up_scales, gate_up_bias, down, down_scales, down_bias,
+        first_expert, factor, in_place, borrow,
+    )  # fmt: skip
 
 
 def _matrix(name: str, stored: Stored, order: str) -> tuple[int, int, int]:
