@@ -83,7 +83,7 @@ def mot_layers(shape: str, sizes: list[int]) -> Iterator[Cell]:
     (n, k), worker, gate = map(int, shape.split("x")), Worker(), Gate()
     worker.open("vllm-omni", "", [])
     with worker.untouched.in_force():
-        offers = [
+        offers: list[Any] = [
             offer
             for _, offer in native.copies(
                 worker.untouched, {"kind": "mot", "n": n, "k": k, "fp16": False, "fp8": False}
@@ -101,7 +101,7 @@ def mot_layers(shape: str, sizes: list[int]) -> Iterator[Cell]:
             text, vae = (x[:CHECKED_TOKENS].float() @ weight.float().T for weight in weights[0])
             right = torch.where(torch.isin(torch.arange(len(text), device="cuda"), text_rows)[:, None], text, vae)
             layer, nothing = functools.partial(native.call, offers, inputs), contextlib.nullcontext
-            calls = {
+            calls: dict[str, tuple[Any, Any]] = {
                 "native": (layer, gate.opened),
                 "Triton": (layer, nothing),
                 "cuBLAS": (functools.partial(plain, x), nothing),
