@@ -122,7 +122,7 @@ fn the_cost_model_knows_the_usual_tradeoffs() {
 }
 
 #[test]
-fn native_tiles_that_only_just_fitted_in_version_0_1_still_run() {
+fn native_tiles_that_only_just_fitted_in_the_first_release_still_run() {
     let [mut scaled, mut gated] = [NativeGemm::new(4096, 128, 8); 2];
     (scaled.scale_block, gated.gated, gated.gathers) = (Some([128, 128]), true, true);
     let cases = [

@@ -16,8 +16,8 @@ const MOST_STAGES: u32 = 16;
 const RESERVED_BYTES: u32 = 1024;
 /// The barriers of a split and of staged rows.
 const BARRIER_BYTES: u32 = 48;
-/// How far two stages may pass a block's part of the SM. Version 0.1 needed up to this much less, and a tile that it
-/// stored must still run, if with one block fewer on an SM at a time.
+/// How far two stages may pass a block's part of the SM. The first release needed up to this much less, and a tile
+/// that it stored must still run, if with one block fewer on an SM at a time.
 const OVERDRAFT_BYTES: u32 = 640;
 
 /// What the core computes: tokens of `k` columns times `n` weight rows.
