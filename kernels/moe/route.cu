@@ -79,10 +79,11 @@ DEVICE void list_tiles(int4* tiles, int first_row, int rows, int first_tile, int
   if (blockIdx.x == 0 && threadIdx.x == EXPERTS - 1) *tiles = {first_tile + count, 0, 0, 0};
 }
 
-// `source` holds the logits or, with `given_weights`, the caller's ids.
+// `source` holds the logits or, with `given_weights`, the caller's ids. A token that `padding` marks takes no expert.
 extern "C" __global__ void __launch_bounds__(THREADS)
     route(u32 steps, Given given, const void* source, const float* given_weights, u32 first_expert, int tokens, int chunk, int* ids,
-          float* weights, int* counts, int* slots, int4* up_tiles, int up_rows, int4* down_tiles, int down_rows) {
+          float* weights, int* counts, int* slots, int4* up_tiles, int up_rows, int4* down_tiles, int down_rows,
+          const u8* padding) {
   // For each expert: its slots in all, and where this block's next one goes.
   __shared__ int total[EXPERTS], next[EXPERTS];
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
@@ -94,8 +95,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (steps & CHOOSE) {
     for (int token = first + warp; token < end; token += WARPS) {
       const int slot = token * TOP_K + min(lane, TOP_K - 1);
+      const bool is_padding = padding && padding[token];
       const Choice choice = given == CHOICES ? Choice{((const int*)source)[slot], given_weights[slot]} : top_choice(source, given == WIDE_LOGITS, token);
-      const u32 own = choice.expert - first_expert;
+      const u32 own = is_padding ? EXPERTS : choice.expert - first_expert;
       if (lane >= TOP_K) continue;
       ids[slot] = own < EXPERTS ? own : -1;
       weights[slot] = choice.weight;

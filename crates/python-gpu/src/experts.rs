@@ -1,8 +1,9 @@
 //! The expert layer, and the repacking of its 4-bit weights. They are sound for the reason that `operators.rs` gives.
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use serde::Deserialize;
-use tiletune::native::fused_moe::{self, Activation, Order, Repacker, Stored};
+use tiletune::native::fused_moe::{self, Activation, Order, Repacker, Routing, Stored};
 use tiletune::native::{self, Dtype, Runtime};
 
 use crate::call::{Call, Made, Workspace, size};
@@ -81,6 +82,7 @@ impl Shape {
 
 pub struct Experts {
     shape: Shape,
+    dtype: Dtype,
     prepared: fused_moe::Prepared,
     packed_bytes: Option<[u64; 2]>,
 }
@@ -95,7 +97,7 @@ impl Experts {
         let is_packed = !matches!(shape.weights, Weights::Plain | Weights::Fp8(..));
         let repacker = is_packed.then(|| Repacker::new(runtime, shape.layer(dtype))).transpose()?;
         let prepared = fused_moe::Prepared::new(runtime, shape.layer(dtype), tables)?;
-        Ok(Self { shape, prepared, packed_bytes: repacker.map(|own| own.packed_bytes()) })
+        Ok(Self { shape, dtype, prepared, packed_bytes: repacker.map(|own| own.packed_bytes()) })
     }
 
     /// A product's addresses, in the order of its `Side`.
@@ -121,6 +123,21 @@ impl Experts {
     }
 
     /// The operands of a call, but for its output and its workspace.
+    /// With the address of the padding's marks. `ids` may be the `Logits` of `_experts.py`.
+    fn routing(&self, call: &Call, rows: i64, ids: &Object, weights: &Object) -> PyResult<(Routing, Option<u64>)> {
+        let Ok(given) = ids.cast::<PyTuple>() else {
+            let shape = [rows, self.shape.top_k.into()];
+            let ids = call.expect("ids", ids, Number::I32, &shape)?;
+            return Ok((Routing::Chosen { ids, weights: call.expect("weights", weights, Number::F32, &shape)? }, None));
+        };
+        let (values, _, padding): (Object, u32, Option<Object>) = given.extract()?;
+        let (logits, shape) = (call.read("logits", &values)?, [rows, self.shape.all_experts.into()]);
+        let (number, dtype) =
+            if logits.number == Number::F32 { (Number::F32, Dtype::F32) } else { (call.number(), self.dtype) };
+        let padding = padding.map(|marks| call.read("padding", &marks)?.holds(rows)).transpose()?;
+        Ok((Routing::Logits(logits.expect(number, &shape)?, dtype), padding))
+    }
+
     pub fn operands(
         &self,
         call: &Call,
@@ -129,17 +146,14 @@ impl Experts {
         sides: &[Side; 2],
         (first, factor): (i64, f32),
     ) -> PyResult<fused_moe::Operands> {
-        let ((rows, input), top_k) = (call.input(x, self.shape.hidden.into())?, self.shape.top_k.into());
-        let chosen = fused_moe::Routing::Chosen {
-            ids: call.expect("ids", ids, Number::I32, &[rows, top_k])?,
-            weights: call.expect("weights", weights, Number::F32, &[rows, top_k])?,
-        };
+        let (rows, input) = call.input(x, self.shape.hidden.into())?;
+        let (routing, padding) = self.routing(call, rows, ids, weights)?;
         let (up, down) = (self.side(call, 0, &sides[0])?, self.side(call, 1, &sides[1])?);
         let mut experts = fused_moe::Experts::new(up.0, down.0);
         (experts.scales, experts.biases) = (up.1.zip(down.1).map(Into::into), up.2.zip(down.2).map(Into::into));
         experts.first = size(first)?;
-        let mut operands = fused_moe::Operands::new(size(rows)?, input, chosen, experts, input, 0);
-        operands.factor = factor;
+        let mut operands = fused_moe::Operands::new(size(rows)?, input, routing, experts, input, 0);
+        (operands.factor, operands.padding) = (factor, padding);
         Ok(operands)
     }
 

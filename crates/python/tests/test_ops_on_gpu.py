@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from tiletune import ops
+from tiletune import _experts, ops
 
 FP8 = torch.float8_e4m3fn
 TOKENS = (0, 1, 7, 65, 1000)
@@ -73,6 +73,19 @@ def test_experts_with_padded_ids_and_a_share_of_them(covers, first, every):
         right = 2.5 * plain_experts(x, ids, weights, exact_up, exact_down, first)
         assert off(ours, right) < (0.07 if covers else 0.01)
         assert not ours[2::5].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_experts_from_logits_give_padding_nothing(dtype):
+    gate_up, down = (torch.randn(shape, dtype=torch.bfloat16) / 20 for shape in ((8, 768, 512), (8, 512, 384)))
+    for tokens in TOKENS:
+        x, padding = torch.randn(tokens, 512, dtype=torch.bfloat16), torch.arange(tokens) % 5 == 2
+        logits = (torch.rand(tokens, 8).argsort(1) / 4).to(dtype)
+        best, ids = logits.float().topk(3)
+        logits[padding], ids[padding] = float("nan"), -1
+        ours = _experts.experts(x, _experts.Logits(logits, 3, padding), None, gate_up, down)
+        assert off(ours, plain_experts(x, ids, best.softmax(-1), gate_up.float(), down.float(), 0)) < 0.01
+        assert not ours[padding].any()
 
 
 def test_mxfp4_experts_with_biases_as_gpt_oss_has_them():

@@ -27,6 +27,18 @@ class Stored(NamedTuple):
     factors: Tensor | None = None
 
 
+class Logits(NamedTuple):
+    """In place of ids and weights: each token takes the top-k of a softmax, renormalised, or as `padding` none."""
+
+    values: Tensor
+    top_k: int
+    padding: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.values), self.top_k
+
+
 def _scale_shapes(count: int, rows: int, columns: int) -> dict[str, list[tuple[int, ...]]]:
     return {
         "block": [(count, -(-rows // BLOCK), -(-columns // BLOCK))],
@@ -113,8 +125,8 @@ def _load(
 
 def experts(
     x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
+    ids: Tensor | Logits,
+    weights: Tensor | None,
     gate_up: Tensor,
     down: Tensor,
     gate_up_scales: Tensor | None = None,

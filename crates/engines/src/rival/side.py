@@ -28,6 +28,8 @@ class Built:
     forward: Callable[[Any, Any], Any]
     # The plugin's offers for it as 4-bit experts.
     packed_offers: Callable[[], Iterable[Any]] = list
+    # What the plugin looks at, if that is more than the module.
+    runner: Any = None
 
 
 class Side(abc.ABC):

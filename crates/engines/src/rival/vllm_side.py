@@ -97,12 +97,12 @@ class VllmSide(Side):
 
             return in_vllm.packed_offers(runner, self.config)
 
-        return Built(layer, {"name": name, "reads_file": name == "TRITON"}, forward, packed_offers)
+        return Built(layer, {"name": name, "reads_file": name == "TRITON"}, forward, packed_offers, runner)
 
     def offers(self, layer: Json, build: Callable[[], Any]) -> list[Any]:
         from tiletune._plugins.in_vllm import offers
 
         module = build()
         if layer["kind"] == "experts":
-            module._ensure_moe_quant_config_init()
+            module.routed_experts._ensure_moe_quant_config_init()
         return list(offers(module, self.config))

@@ -64,6 +64,9 @@ pub struct Operands {
     pub workspace: u64,
     /// What the sum is multiplied by: a model's routed scaling factor.
     pub factor: f32,
+    /// A byte for each token. One that is not 0 marks a row that only fills the batch, and takes no expert.
+    #[doc(hidden)]
+    pub padding: Option<u64>,
 }
 
 /// Which experts each token takes, and with what weights.
@@ -102,7 +105,7 @@ pub struct Experts {
 impl Operands {
     /// With a factor of 1.
     pub fn new(tokens: u32, input: u64, routing: Routing, experts: Experts, output: u64, workspace: u64) -> Self {
-        Self { tokens, input, routing, experts, output, workspace, factor: 1.0 }
+        Self { tokens, input, routing, experts, output, workspace, factor: 1.0, padding: None }
     }
 }
 
@@ -239,7 +242,7 @@ fn route_arguments(
     chunk: u32,
     space: &Workspace,
     [up, down]: [&NativeTile; 2],
-) -> [Value<u64>; 15] {
+) -> [Value<u64>; 16] {
     // The first is `Given` in the kernel.
     let (given, source, weights) = match operands.routing {
         Routing::Chosen { ids, weights } => (0, ids, Some(weights)),
@@ -261,5 +264,6 @@ fn route_arguments(
         Value::Int(up.cluster_rows()),
         Value::Pointer(space.tiles[1]),
         Value::Int(down.cluster_rows()),
+        Value::optional(operands.padding),
     ]
 }

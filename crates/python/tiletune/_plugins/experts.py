@@ -52,6 +52,11 @@ class Experts(Offer):
             calls.append((x, best.softmax(-1), ids.int()))
         return calls
 
+    def logits(self, weights: Tensor, ids: Tensor) -> Tensor:
+        """Those that make the same choices."""
+        unchosen = torch.full((len(ids), self.shape.all_experts), -30.0, device=self.device, dtype=torch.float32)
+        return unchosen.scatter(1, ids.long(), weights.log()).to(self.shape.dtype)
+
 
 def in_place(module: Any, shape: Shape, scales: Tensor | None) -> tuple[tuple[int, int, int], str]:
     """The sizes and the format of weights that the kernel reads where they lie."""

@@ -35,10 +35,15 @@ class VllmLinear(Linear):
         return apply_block_scaled_mm
 
 
+def is_runner(module: Any) -> bool:
+    return hasattr(module, "router") and hasattr(module, "routed_experts")
+
+
 def offers(module: Any, config: Any) -> Iterator[Offer]:
-    chosen = [value for holder in holders(module) for value in vars(holder).values()]
+    layer = module.routed_experts if is_runner(module) else module
+    chosen = [value for holder in holders(layer) for value in vars(holder).values()]
     linears = [each for each in chosen if hasattr(type(each), "apply_block_scaled_mm")]
-    experts = [each for each in chosen if hasattr(type(each), "fused_experts") and hasattr(module, "forward_modular")]
+    experts = [each for each in chosen if hasattr(type(each), "fused_experts") and is_runner(module)]
     if (linears or experts) and envs.VLLM_BATCH_INVARIANT:
         raise Left(VARIES)
     if linears and not isinstance(config.additional_config, dict):
@@ -63,13 +68,9 @@ def start() -> None:
         choices = Choices("vllm")
 
         def repack_and_process(model: Any, *more: Any, **rest: Any) -> Any:
-            runners = {
-                each.routed_experts: each
-                for each in model.modules()
-                if hasattr(each, "router") and hasattr(each, "routed_experts")
-            }
-            layers = [layer for layer in runners if packed.values_of(layer) is not None]
-            choices.consider(layers, lambda layer: packed_offers(runners[layer], vllm_config))
+            runners = filter(is_runner, model.modules())
+            layers = [each for each in runners if packed.values_of(each.routed_experts) is not None]
+            choices.consider(layers, functools.partial(packed_offers, config=vllm_config))
             return process_weights(model, *more, **rest)
 
         base_loader.process_weights_after_loading = repack_and_process

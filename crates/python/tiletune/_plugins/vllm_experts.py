@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import abc
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from vllm.v1.worker.workspace import current_workspace_manager
 
 from .. import _experts
 from .._library import Error
+from . import vllm_routing
 from .experts import Experts, Shape, in_place
 from .offer import Function, Gate, Left
 from .packed import Packed
@@ -52,9 +55,30 @@ def first_expert(module: Any, count: int) -> int:
     return first
 
 
-class VllmExperts(Experts):
-    def __init__(self, module: Any, kernel: Any, config: Any) -> None:
-        self.kernel, self.config, self.hooked = kernel, config, (kernel, "apply")
+class Runner(Experts):
+    """What the layers of every format share: the runner around them, which routes their tokens."""
+
+    runner: Any
+    config: Any
+
+    @abc.abstractmethod
+    def native(self, x: Tensor, ids: Tensor | _experts.Logits, weights: Tensor | None = None) -> Tensor: ...
+
+    def routed(self) -> list[vllm_routing.Routed]:
+        is_taken = vllm_routing.is_plain(self.runner) and self.module.moe_config.hidden_dim == self.hidden
+        return [vllm_routing.Routed(self.runner, self, self.config, self.native)] if is_taken else []
+
+    def hooks(self) -> list[Any]:
+        return super().hooks() + [hook for each in self.routed() for hook in each.hooks()]
+
+    def difference(self, sizes: Sequence[int]) -> float:
+        return max([super().difference(sizes), *(each.difference(sizes) for each in self.routed())])
+
+
+class VllmExperts(Runner):
+    def __init__(self, runner: Any, kernel: Any, config: Any) -> None:
+        self.runner, self.kernel, self.config, self.hooked = runner, kernel, config, (kernel, "apply")
+        module = runner.routed_experts
         self.rival, quant = type(kernel.fused_experts).__name__, kernel.fused_experts.quant_config
         shape = shape_of(module, config)
         if "NoDPEP" not in type(kernel.prepare_finalize).__name__:
@@ -72,12 +96,18 @@ class VllmExperts(Experts):
         with set_forward_context(None, self.config):
             return self.module.forward_modular(*inputs)
 
-    def difference(self, sizes: Any) -> float:
+    def difference(self, sizes: Sequence[int]) -> float:
         """The largest step is tried too. That grows the workspace for both kernels, before vLLM counts and locks it."""
         return super().difference([*sizes, self.config.scheduler_config.max_num_batched_tokens])
 
+    def native(self, x: Tensor, ids: Tensor | _experts.Logits, weights: Tensor | None = None) -> Tensor:
+        module, shape, quant = self.module, self.shape, self.kernel.fused_experts.quant_config
+        stored = module.w13_weight, module.w2_weight, quant.w1_scale, quant.w2_scale, self.first, shape.all_experts, 1.0
+        extras = quant.w1_bias, quant.w2_bias, shape.activation, shape.clamp
+        return _experts.experts(x, ids, weights, *stored, *extras, borrow=borrow)
+
     def hook(self, engine: Function, gate: Gate) -> Function:
-        shape = self.shape
+        module, top_k = self.module, self.shape.top_k
 
         def apply(
             hidden_states: Tensor,
@@ -88,15 +118,11 @@ class VllmExperts(Experts):
             *more: Any,
             **rest: Any,
         ) -> Any:
-            is_known = not more and rest.get("expert_map") is self.expert_map and topk_ids.shape[1] == shape.top_k
-            if not torch.compiler.is_compiling() and is_known and gate.takes(hidden_states.shape[0]):
-                quant = self.kernel.fused_experts.quant_config
-                weights = w1, w2, quant.w1_scale, quant.w2_scale, self.first, shape.all_experts, 1.0
-                extras = quant.w1_bias, quant.w2_bias, shape.activation, shape.clamp
+            is_known = not more and rest.get("expert_map") is self.expert_map and topk_ids.shape[1] == top_k
+            is_known = is_known and w1 is module.w13_weight and not torch.compiler.is_compiling()
+            if is_known and gate.takes(hidden_states.shape[0]):
                 try:
-                    return _experts.experts(
-                        hidden_states, topk_ids.int(), topk_weights, *weights, *extras, borrow=borrow
-                    )
+                    return self.native(hidden_states, topk_ids.int(), topk_weights)
                 except Error as error:
                     gate.refused(error)
             return engine(hidden_states, w1, w2, topk_weights, topk_ids, *more, **rest)
@@ -134,9 +160,9 @@ class Either:
         return getattr(self._native if self._gate.spans else self._engine, name)
 
 
-class VllmPacked(Packed):
+class VllmPacked(Runner, Packed):
     def __init__(self, runner: Any, config: Any) -> None:
-        module, self.router, self.config = runner.routed_experts, runner.router, config
+        module, self.runner, self.config = runner.routed_experts, runner, config
         moe, method, self.hooked = module.moe_config, module.quant_method, (module, "quant_method")
         self.rival = getattr(getattr(method, "experts_cls", None), "__name__", type(method).__name__)
         parallel = moe.moe_parallel_config
@@ -149,14 +175,14 @@ class VllmPacked(Packed):
         super().__init__(module, shape_of(module, config), *sizes, moe.has_bias)
         self.first = first_expert(module, self.count)
 
-    def native(self) -> NativeMethod:
+    def method(self) -> NativeMethod:
         return NativeMethod(self.module.moe_config, self.weights | {"first_expert": self.first})
 
+    def native(self, x: Tensor, ids: Tensor | _experts.Logits, weights: Tensor | None = None) -> Tensor:
+        return _experts.experts(x, ids, weights, **self.weights, first_expert=self.first, borrow=borrow)
+
     def inputs(self, tokens: int, turns: int) -> list[tuple[Any, ...]]:
-        """Also logits that choose the same experts."""
-        unchosen = torch.full((tokens, self.shape.all_experts), -30.0, device=self.device, dtype=torch.float32)
-        calls = super().inputs(tokens, turns)
-        return [(*call, unchosen.scatter(1, call[2].long(), call[1].log()).to(self.shape.dtype)) for call in calls]
+        return [(*call, self.logits(*call[1:])) for call in super().inputs(tokens, turns)]
 
     def run(self, *inputs: Any) -> Tensor:
         """As the layer's runner does it. Where the engine's kernel includes the routing, so does our side."""
@@ -168,11 +194,16 @@ class VllmPacked(Packed):
             if module.quant_method.is_monolithic:
                 return module.forward_monolithic(x, logits)[:, : self.hidden]
             if self.routes_itself:
-                weights, ids = self.router.select_experts(x, logits)
+                weights, ids = self.runner.router.select_experts(x, logits)
             return module.forward_modular(x, weights, ids)[:, : self.hidden]
 
     def hook(self, engine: Any, gate: Gate) -> Any:
-        return Either(engine, self.native(), gate)
+        return Either(engine, self.method(), gate)
 
     def replace_method(self) -> None:
-        self.module.quant_method = self.native()
+        self.module.quant_method = self.method()
+
+    def serve(self, gate: Gate) -> None:
+        super().serve(gate)
+        for each in self.routed():
+            each.serve(gate)
