@@ -47,8 +47,9 @@ struct Mot : Product {
 GEMM_KERNEL mot(const __grid_constant__ TensorMap text_map, const __grid_constant__ TensorMap vae_map,
                 const __grid_constant__ TensorMap a_map, const u8* a, const float* a_scales, void* c, int scale_stride, int group_m,
                 const u8* text_weights, const float* text_scales, const u16* text_bias, const long long* text_rows, int text_count,
-                const u8* vae_weights, const float* vae_scales, const u16* vae_bias, const long long* vae_rows, int vae_count) {
-  gemm(Mot{{&a_map, &vae_map, a, nullptr, nullptr, nullptr, 0, 0, c, 0, group_m},
+                const u8* vae_weights, const float* vae_scales, const u16* vae_bias, const long long* vae_rows, int vae_count,
+                const __grid_constant__ TensorMap c_map) {
+  gemm(Mot{{&a_map, &vae_map, a, nullptr, nullptr, nullptr, 0, 0, c, 0, group_m, nullptr, 0, &c_map},
            {&vae_map, vae_weights, vae_scales, vae_bias, vae_rows, vae_count},
            {&text_map, text_weights, text_scales, text_bias, text_rows, text_count},
            a_scales,

@@ -37,6 +37,13 @@ struct Walk : Deal {
   DEVICE Walk(const Problem& problem) : Deal(problem) {}
   DEVICE bool claims() const { return Problem::CLAIMS && count > clusters(); }
 
+  // Every other tile takes K from its end, where the operands that it shares with the one before are still in L2. That
+  // spares memory's power, by which the clock is held down. The order of a sum must not follow from a claim.
+  DEVICE Tile directed(Tile tile) const {
+    tile.is_backwards = Problem::FORESEEN && SPLIT_K == 1 && turn % 2;
+    return tile;
+  }
+
   // Every tile makes one claim, so the last wraps the counter to 0. A warp calls this, and its first lane gets it.
   DEVICE u32 claim(const Problem& problem) const {
     await_earlier_kernels();

@@ -58,6 +58,7 @@ DEVICE void finish_rows(const Problem& problem, const Tile& tile, int wave, cons
   const int token = first_p_row(wave) + threadIdx.x % 32 / 4;
   const float factors[2] = {factor_of(problem, tile, token), factor_of(problem, tile, token + 8)};
   UNROLL for (int first = 0; first < TILE_COLUMNS; first += 16) {
+    if (HAS_HALF_TILES && first == TILE_COLUMNS / 2 && uniform(tile.is_half)) break;
     float values[2][4];
     UNROLL for (int e = 0; e < 8; e++) {
       const int i = first / 2 + e, row = e / 2 % 2, column = tile.column + first + e / 4 * 8 + threadIdx.x % 4 * 2 + e % 2;
@@ -112,6 +113,24 @@ DEVICE void store_columns(const Problem& problem, const Tile& tile, int wave, co
   });
 }
 
+// Gathered rows that no box of the output's map covers are not staged.
+DEVICE bool is_scattered(const Tile& tile) { return GATHER && OUTPUT_MAP && uniform(tile.run) < 0; }
+
+// As `finish_rows`, with the values as the four matrices of `stage_sixteen`.
+template <class Problem, class Put>
+DEVICE void finish_pairs(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS], Put put) {
+  finish_rows(problem, tile, wave, sums, [&](int first, const float (&v)[2][4]) {
+    u32 pairs[4];
+    UNROLL for (int i = 0; i < 4; i++) pairs[i] = pack<OUTPUT>(v[i % 2][i / 2 * 2], v[i % 2][i / 2 * 2 + 1]);
+    put(first, pairs);
+  });
+}
+
+DEVICE void stage_sixteen(int wave, int first, const u32 (&pairs)[4]) {
+  const u32 to = staged_at(first_p_row(wave) + threadIdx.x % 16, first / 8 + threadIdx.x % 32 / 16);
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+}
+
 #if STAGED_COLUMNS
 static_assert(OUTPUT != F32 && SHAPE_N % 8 == 0 && SPLIT_K == 1, "rows leave in multiples of 16 bytes");
 static_assert(!SWAP || STAGED_COLUMNS == TILE_COLUMNS, "a swapped tile is staged whole");
@@ -120,18 +139,12 @@ static_assert(!SWAP || STAGED_COLUMNS == TILE_COLUMNS, "a swapped tile is staged
 template <class Problem>
 DEVICE void stage_rows(const Problem& problem, const Tile& tile, int wave, const float (&sums)[SUMS]) {
   constexpr int DIRECT = TILE_COLUMNS - STAGED_COLUMNS;
-  const int lane = threadIdx.x % 32, token = first_p_row(wave) + lane / 4;
+  const int token = first_p_row(wave) + threadIdx.x % 32 / 4;
   Row rows[2];
   if constexpr (DIRECT > 0) rows[0] = output_of(problem, tile, token), rows[1] = output_of(problem, tile, token + 8);
-  finish_rows(problem, tile, wave, sums, [&](int first, const float (&v)[2][4]) {
-    const u32 low[2] = {pack<OUTPUT>(v[0][0], v[0][1]), pack<OUTPUT>(v[1][0], v[1][1])};
-    const u32 high[2] = {pack<OUTPUT>(v[0][2], v[0][3]), pack<OUTPUT>(v[1][2], v[1][3])};
-    if (first < DIRECT) {
-      UNROLL for (int i = 0; i < 2; i++) store_sixteen(rows[i], tile.column + first, low[i], high[i]);
-    } else {
-      const u32 to = staged_at(first_p_row(wave) + lane % 16, (first - DIRECT) / 8 + lane / 16);
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(low[0]), "r"(low[1]), "r"(high[0]), "r"(high[1]));
-    }
+  finish_pairs(problem, tile, wave, sums, [&](int first, const u32 (&pairs)[4]) {
+    if (first >= DIRECT) return stage_sixteen(wave, first - DIRECT, pairs);
+    UNROLL for (int i = 0; i < 2; i++) store_sixteen(rows[i], tile.column + first, pairs[i], pairs[2 + i]);
   });
 }
 
@@ -152,11 +165,13 @@ DEVICE void store_tile(const Problem& problem, const Tile& tile, const float (&s
   UNROLL for (int wave = 0; wave < (SWAP && GATED ? 1 : WAVES); wave++) {
     if (!SWAP && !has_rows(tile, wave)) break;
 #if SWAP && STAGED_COLUMNS
-    stage_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
+    if (is_scattered(tile)) store_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
+    else stage_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
 #elif SWAP
     store_columns(problem, tile, wave, sums[wave], sums[WAVES - 1]);
 #elif STAGED_COLUMNS
-    stage_rows(problem, tile, wave, sums[wave]);
+    if (is_scattered(tile)) store_rows(problem, tile, wave, sums[wave]);
+    else stage_rows(problem, tile, wave, sums[wave]);
 #else
     store_rows(problem, tile, wave, sums[wave]);
 #endif

@@ -1,8 +1,6 @@
 // The kernel on SM 9.0: one warpgroup loads and stores, and the one or two here multiply with `wgmma`.
 
 constexpr int THREADS = 32 * MATH_WARPS + 128;
-// Two math warpgroups with large tiles need the registers that the loading one can spare.
-constexpr bool MOVES_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
 constexpr int LOAD_REGISTERS = GATHER ? 56 : 40, MATH_REGISTERS = GATHER ? 224 : 232;
 
 static_assert(INPUT == WEIGHTS, "not on this path");
@@ -36,26 +34,33 @@ DEVICE bool gather_sums(Shared& memory, float (&sums)[WAVES][SUMS]) {
 
 template <class Problem>
 DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup) {
-  Cursor at;
+  constexpr bool HAS_HALVES = HAS_HALF_TILES && Problem::FORESEEN;
+  Reader at;
+  Outbox outbox = {memory, warpgroup};
   Walk walk(problem);
   await_earlier_kernels();
   for (; walk.goes_on(); walk.advance()) {
     float sums[WAVES][SUMS] = {};
     await_stage(memory, at);
-    const Tile tile = skewed(problem, posted_tile(memory, walk.turn));
+    Tile tile = straightened(skewed(problem, walk.directed(posted_tile(memory, walk.turn))));
     problem.expect(tile);
     const int tokens = uniform(tile.tokens), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
-    if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply_narrowest<NARROWS ? WIDTH_STEP : Q_ROWS>(tokens, tile, memory, warpgroup, at, sums);
-    else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
-    else multiply<0>(tile, memory, warpgroup, at, sums);
-    if constexpr (STAGED_COLUMNS) barrier_wait(memory.drained, walk.turn % 2 ^ 1);
-    // Reading the tile again spares the main loop its registers.
-    if (SPLIT_K == 1 || gather_sums(memory, sums)) store_tile(problem, posted_tile(memory, walk.turn), sums);
-    if constexpr (STAGED_COLUMNS) {
-      __syncwarp();
-      if (threadIdx.x % 32 == 0) barrier_arrive(memory.staged[warpgroup]);
+    _Pragma("unroll 1") for (bool is_holding = HOLDS && walk.turn > 0;; is_holding = false) {
+      if (is_holding) tile.k_end = K_TILES / 2;
+      if (HAS_HALVES && own_rows > 0 && uniform(tile.is_half)) multiply<HAS_HALVES, Q_ROWS / 2>(tile, memory, warpgroup, at, sums);
+      else if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply_narrowest<NARROWS ? WIDTH_STEP : Q_ROWS>(tokens, tile, memory, warpgroup, at, sums);
+      else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
+      else multiply<0>(tile, memory, warpgroup, at, sums);
+      if (!is_holding) break;
+      outbox.send_held();
+      tile.k_begin = tile.k_end, tile.k_end = K_TILES;
     }
+    // Reading the tile again spares the main loop its registers.
+    outbox.send([&] {
+      if (SPLIT_K == 1 || gather_sums(memory, sums)) outbox.finish(problem, posted_tile(memory, walk.turn), sums);
+    });
   }
+  if (HOLDS && walk.turn > 0) outbox.send_held();
 }
 
 DEVICE void init_barriers(Shared& memory) {

@@ -4,13 +4,18 @@
 //
 // Each copy takes a warp a hundred cycles or so, which is much of a thin tile's stage. So the weights, the input and the
 // scales have a warp each; or up to three gather the input with its scales.
+//
+// Whoever announces a bulk copy's bytes arrives with them. An arrival that follows `cp.async` is not ordered after that,
+// and if it came first the stage could be full without them.
 
+// Two math warpgroups with large tiles need the registers that the loading one can spare.
+constexpr bool MOVES_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
 constexpr int INPUT_WARPS = GATHER ? least(cdiv(BLOCK_M, 8), STAGED_COLUMNS ? 2 : 3) : 1, INPUT_THREADS = 32 * INPUT_WARPS;
 constexpr bool HAS_SCALE_WARP = BLOCK_SCALED && !GATHER;
 // Copying each token's scale on its own takes a tenth of a large tile's speed.
 constexpr bool BULK_SCALES = HAS_SCALE_WARP && !SWAP;
 constexpr int SCALE_ARRIVALS = BULK_SCALES ? HALVES * TILE_SCALES : HAS_SCALE_WARP ? 32 : 0;
-constexpr int FULL_ARRIVALS = 1 + (GATHER ? INPUT_THREADS : 1) + SCALE_ARRIVALS;
+constexpr int FULL_ARRIVALS = 1 + (GATHER ? INPUT_THREADS : 1) + SCALE_ARRIVALS + BULK_SCALES;
 
 // A place in the ring of stages.
 struct Cursor {
@@ -23,9 +28,9 @@ struct Cursor {
 
 template <class Fill>
 DEVICE void fill_stages(const Tile& tile, Shared& memory, Cursor& at, Fill fill) {
-  _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
+  _Pragma("unroll 1") for (int step = tile.k_begin; step < tile.k_end; step++, at.advance()) {
     barrier_wait(memory.empty[at.stage], at.parity ^ 1);
-    fill(at.stage, k_tile);
+    fill(at.stage, tile.k_at(step));
   }
 }
 
@@ -41,16 +46,28 @@ DEVICE Tile skewed(const Problem& problem, Tile tile) {
   return tile;
 }
 
+// For the math warps, to whom a tile's direction matters only by its skew.
+DEVICE Tile straightened(Tile tile) {
+  if constexpr (BULK_SCALES && SCALE_DEPTH == BLOCK_K) {
+    if (tile.is_backwards) tile.skew += (K_TILES - 1) * tile.skew_step, tile.skew_step = -tile.skew_step;
+    tile.is_backwards = false, tile.skew = uniform(tile.skew), tile.skew_step = uniform(tile.skew_step);
+  }
+  return tile;
+}
+
 // Finding a tile takes divisions, and perhaps a load, for which the tensor cores would wait. So the math warps are told,
 // and may read it once its first stage is full.
 DEVICE void post_tile(Shared& memory, u32 turn, const Tile& tile) {
-  memory.tiles[turn % TURN_SLOTS] = {tile.segment.group, tile.segment.first_row + tile.token, tile.tokens, tile.column};
+  memory.tiles[turn % TURN_SLOTS] = {tile.segment.group, tile.segment.first_row + tile.token, tile.tokens, tile.column + tile.is_half};
   __syncwarp();
 }
 
 DEVICE Tile posted_tile(const Shared& memory, u32 turn) {
   const int4 words = memory.tiles[turn % TURN_SLOTS];
-  return {{words.x}, words.y, words.z, words.w, k_bound(0), k_bound(1)};
+  Tile tile = {{words.x}, words.y, words.z, words.w & ~(int)HAS_HALF_TILES, k_bound(0), k_bound(1)};
+  tile.is_half = words.w & HAS_HALF_TILES;
+  if constexpr (GATHER && OUTPUT_MAP) tile.run = memory.runs[turn % TURN_SLOTS];
+  return tile;
 }
 
 // A tensor map's box is a whole operand of a stage, or half of one that is shared or gated.
@@ -63,11 +80,12 @@ DEVICE void start_weights(const Problem& problem, const Tile& tile, Shared& memo
   const int k = k_tile * BLOCK_K, rank = cluster_rank(), matrix = problem.matrix_of(tile.segment);
   const TensorMap* map = problem.map_of(tile.segment);
   const bool once = Problem::STREAMED_ROWS > 0 && tile.segment.rows <= Problem::STREAMED_ROWS;
-  barrier_expect(full, STAGE_WEIGHT_BYTES);
+  barrier_expect(full, STAGE_WEIGHT_BYTES >> tile.is_half);
   if constexpr (PACKED) {
     UNROLL for (int slab = 0; slab < BLOCK_N / 64; slab++)
       bulk_load(memory.weights[stage] + slab * SLAB_BYTES, strip_of(problem, tile, slab) + slab_start(k_tile), SLAB_BYTES, full, once);
   } else if (PAIR == SHARE_WEIGHTS && !tile.apart) {
+    if (tile.is_half && rank) return;
     tma_load<true>(memory.weights[stage] + rank * BLOCK_N / 2 * 128, map, k, row_of_box(tile, rank), matrix, full, once);
   } else {
     UNROLL for (int box = 0; box < BOXES; box++)
@@ -94,7 +112,7 @@ template <class Problem>
 DEVICE void load_weights(const Problem& problem, Shared& memory) {
   Cursor at;
   for (Walk walk(problem); walk.goes_on(); walk.advance()) {
-    const Tile tile = tile_at(problem, walk.index);
+    const Tile tile = walk.directed(tile_at(problem, walk.index));
     const bool claims = walk.claims() && cluster_rank() == 0;
     u32 claimed;
     post_tile(memory, walk.turn, tile);
@@ -115,7 +133,7 @@ DEVICE void load_weights(const Problem& problem, Shared& memory) {
 template <class Problem>
 DEVICE int first_of_run(const Problem& problem, const Tile& tile) {
   if constexpr (!GATHER) return tile.segment.first_row + tile.token;
-  if (problem.mapped_rows() == 0 || tile.tokens < BLOCK_M) return -1;
+  if (BLOCK_SCALED || problem.mapped_rows() == 0 || tile.tokens < BLOCK_M) return -1;
   const int first = problem.input_row(tile.segment, tile.token);
   bool follows = first <= problem.mapped_rows() - BLOCK_M;
   UNROLL for (int i = 0; i < cdiv(BLOCK_M, 32); i++) {
@@ -128,8 +146,7 @@ DEVICE int first_of_run(const Problem& problem, const Tile& tile) {
 template <class Problem>
 DEVICE void start_input(const Problem& problem, int run, Shared& memory, int stage, int k_tile) {
   const int own = PAIR == SHARE_INPUT ? cluster_rank() * BLOCK_M / 2 : 0;
-  if constexpr (GATHER) barrier_expect_more(memory.full[stage], 128 * BLOCK_M);
-  else barrier_expect(memory.full[stage], 128 * BLOCK_M);
+  barrier_expect(memory.full[stage], 128 * BLOCK_M);
   tma_load<PAIR == SHARE_INPUT>(memory.input[stage] + own * 128, problem.input_map, k_tile * BLOCK_K, run + own, 0, memory.full[stage]);
 }
 
@@ -138,18 +155,21 @@ DEVICE void load_input(const Problem& problem, Shared& memory, int warp) {
   const u32 thread = 32 * warp + threadIdx.x % 32;
   Cursor at;
   for (Walk walk(problem); walk.goes_on(); walk.advance()) {
-    const Tile tile = tile_at(problem, walk.index);
+    const Tile tile = walk.directed(tile_at(problem, walk.index));
     const ScaleCopier<INPUT_THREADS> scales(problem, tile, thread);
     const auto input = input_copier<INPUT_THREADS>(problem, tile, thread);
     const int run = first_of_run(problem, tile);
+    static_assert(!(GATHER && OUTPUT_MAP && Problem::CLAIMS), "runs and claims share their slots");
+    if (GATHER && OUTPUT_MAP && thread == 0) memory.runs[walk.turn % TURN_SLOTS] = run, __threadfence_block();
     await_earlier_kernels();
     fill_stages(tile, memory, at, [&](int stage, int k_tile) {
+      const bool starts = (!GATHER || run >= 0 && warp == 0) && elected();
       if (GATHER && run < 0) input.copy(memory.input[stage], k_tile);
-      else if ((!GATHER || warp == 0) && elected()) start_input(problem, run, memory, stage, k_tile);
+      else if (starts) start_input(problem, run, memory, stage, k_tile);
       if constexpr (GATHER) {
         scales.copy_tokens(memory, stage, k_tile), scales.copy_weights(memory, stage, k_tile);
         __syncwarp();
-        barrier_arrive_after_copies(memory.full[stage]);
+        if (!starts) barrier_arrive_after_copies(memory.full[stage]);
       }
     });
   }
@@ -162,7 +182,8 @@ DEVICE void start_token_scales(const Problem& problem, const Tile& tile, Shared&
   UNROLL for (int part = 0; part < SCALES_PER_STAGE; part++) {
     const u32 skew = tile.skew_at(k_tile, part), bytes = (skew + tile.tokens + 3) / 4 * 16;
     const float* const first = problem.input_scales + tile.segment.first_row + tile.token + (u64)k_block(k_tile, part) * tile.skew_step;
-    barrier_expect_more(memory.full[stage], bytes);
+    if (part < SCALES_PER_STAGE - 1) barrier_expect_more(memory.full[stage], bytes);
+    else barrier_expect(memory.full[stage], bytes);
     bulk_load((u8*)memory.scales[stage][part].token, (const u8*)(first - skew), bytes, memory.full[stage], false);
   }
 }
@@ -172,7 +193,7 @@ DEVICE void load_scales(const Problem& problem, Shared& memory) {
   const int lane = threadIdx.x % 32;
   Cursor at;
   for (Walk walk(problem); walk.goes_on(); walk.advance()) {
-    const Tile tile = skewed(problem, tile_at(problem, walk.index));
+    const Tile tile = skewed(problem, walk.directed(tile_at(problem, walk.index)));
     const ScaleCopier<32> scales(problem, tile, lane);
     const auto finish = [&](int stage, int k_tile) {
       scales.copy_weights(memory, stage, k_tile);
@@ -188,7 +209,11 @@ DEVICE void load_scales(const Problem& problem, Shared& memory) {
     } else {
       fill_stages(tile, memory, at, [&](int stage, int k_tile) {
         scales.copy_tokens(memory, stage, k_tile);
-        if constexpr (BULK_SCALES) barrier_hold_for_copies(memory.full[stage]);
+        if constexpr (BULK_SCALES) {
+          barrier_hold_for_copies(memory.full[stage]);
+          __syncwarp();
+          if (lane == 0) barrier_arrive(memory.full[stage]);
+        }
         finish(stage, k_tile);
       });
     }

@@ -25,6 +25,14 @@ DEVICE void barrier_wait(u64& barrier, u32 parity) {
       "DONE:\n}" ::"r"(shared_address(&barrier)), "r"(parity) : "memory");
 }
 
+// Whether that wait would end at once.
+DEVICE bool barrier_test(u64& barrier, u32 parity) {
+  u32 done;
+  asm volatile("{\n .reg .pred done;\n mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n selp.u32 %0, 1, 0, done;\n}"
+               : "=r"(done) : "r"(shared_address(&barrier)), "r"(parity) : "memory");
+  return done;
+}
+
 // Where something in this block's shared memory lies in that of another block of the cluster.
 DEVICE u32 address_in(int rank, const void* pointer) {
   u32 address;
@@ -38,6 +46,12 @@ DEVICE void barrier_arrive(u64& barrier) {
 
 DEVICE void barrier_arrive_in(int rank, u64& barrier) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, &barrier)) : "memory");
+}
+
+// The same at an address in the cluster.
+DEVICE void barrier_arrive_if(bool wanted, u32 barrier) {
+  asm volatile("{\n .reg .pred wanted;\n setp.ne.u32 wanted, %1, 0;\n @wanted mbarrier.arrive.shared::cluster.b64 _, [%0];\n}"
+               ::"r"(barrier), "r"((u32)wanted) : "memory");
 }
 
 DEVICE void barrier_expect(u64& barrier, int bytes) {

@@ -7,18 +7,19 @@ DEVICE void pause_after(int bunches) {
   if constexpr (K_TILES >= 8) __nanosleep(least(K_TILES, 16) * BLOCK_M * BLOCK_N / 160 / bunches);
 }
 
-// Output rows that follow one another.
+// Output rows that follow one another, from the tile's column `offset` on. Gathered rows leave where they came from.
 template <class Problem>
-DEVICE void store_boxes(const Problem& problem, const Tile& tile, Shared& memory, u32 parity, bool pauses) {
+DEVICE void store_boxes(const Problem& problem, const Tile& tile, u32 turn, int offset, Shared& memory, u32 parity, bool pauses) {
   constexpr int ROWS = SWAP ? 8 : 64, BOXES_ACROSS = STAGED_COLUMNS / 64;
-  const int column = tile.column + TILE_COLUMNS - STAGED_COLUMNS;
   UNROLL for (int warpgroup = 0; warpgroup < WARPGROUPS; warpgroup++) {
     barrier_wait(memory.staged[warpgroup], parity);
-    if (SWAP && warpgroup < WARPGROUPS - 1) continue;
+    const int first = GATHER ? uniform(memory.runs[turn % TURN_SLOTS]) : tile.segment.first_row + tile.token;
+    if (SWAP && warpgroup < WARPGROUPS - 1 || GATHER && first < 0) continue;
     fence_shared();
     _Pragma("unroll 1") for (int row = SWAP ? 0 : 64 * warpgroup; row < tile.tokens; row += SWAP ? ROWS : ROWS * WARPGROUPS)
       UNROLL for (int box = 0; box < BOXES_ACROSS; box++) {
-        if (elected()) tma_store(problem.output_map, column + 64 * box, tile.segment.first_row + tile.token + row, staged_at(row, 8 * box));
+        if (tile.is_half && offset + 64 * box >= TILE_COLUMNS / 2) break;
+        if (elected()) tma_store(problem.output_map, tile.column + offset + 64 * box, first + row, staged_at(row, 8 * box));
         if (pauses) pause_after(BLOCK_M / ROWS * BOXES_ACROSS);
       }
   }
@@ -58,14 +59,17 @@ template <class Problem>
 DEVICE void store_tiles(const Problem& problem, Shared& memory) {
   await_earlier_kernels();
   if (OUTPUT_MAP && elected()) prefetch_map(problem.output_map);
+  u32 parity = 0;
   for (Walk walk(problem); walk.goes_on();) {
     const Tile tile = tile_at(problem, walk.index);
-    const u32 parity = walk.turn % 2;
+    const u32 turn = walk.turn;
     walk.advance();
-    if constexpr (OUTPUT_MAP) store_boxes(problem, tile, memory, parity, walk.goes_on());
-    else store_scattered(problem, tile, memory, parity, walk.goes_on());
-    asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory");
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier_arrive(memory.drained);
+    UNROLL for (int round = 0; round < 1 + HOLDS; round++, parity ^= 1) {
+      if constexpr (OUTPUT_MAP) store_boxes(problem, tile, turn, round ? 0 : TILE_COLUMNS - STAGED_COLUMNS, memory, parity, walk.goes_on());
+      else store_scattered(problem, tile, memory, parity, walk.goes_on());
+      asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory");
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) barrier_arrive(memory.drained);
+    }
   }
 }

@@ -44,6 +44,9 @@ constexpr int ALIKE = common_factor(TILE_COLUMNS, SCALE_WIDTH), SCALE_SPAN = TIL
 constexpr bool TILES_STRADDLE = TILE_COLUMNS % SCALE_SPAN && SCALE_SPAN % TILE_COLUMNS;
 constexpr int TILE_SCALES = cdiv(TILE_COLUMNS, SCALE_SPAN) + TILES_STRADDLE;
 
+// The last wave may be cut into tiles of half the columns, where a half is one box of weights and one product.
+constexpr bool HAS_HALF_TILES = HOPPER && !SWAP && !GATED && !GATHER && PAIR == SHARE_WEIGHTS && BLOCK_N == 256 && SCALE_N == 128;
+
 static_assert(WAVES * WARPGROUPS * 64 == P_ROWS && Q_ROWS % 8 == 0 && TILE_COLUMNS % 16 == 0, "no such tile");
 static_assert(!(GATED && SWAP) || WAVES == 2, "a lane must hold gate and up of the same column");
 static_assert(!PACKED || SWAP && PAIR != SHARE_WEIGHTS && !BLOCK_SCALED && BLOCK_K == 64, "a slab is unpacked by one warpgroup");
@@ -70,7 +73,10 @@ struct Shared {
   float4 outbox[STAGED_COLUMNS ? BLOCK_M * STAGING_PITCH / 16 : QUANTISES && SWAP ? 2 * BLOCK_M : 1 + (SPLIT_K - 1) * OWNED_WARPS * WAVES * SUMS * 8];
   Scales scales[BLOCK_SCALED ? STAGES : 1][SCALES_PER_STAGE];
   int4 tiles[TURN_SLOTS];  // What `post_tile` tells the math warps.
-  u64 claims[TURN_SLOTS];  // A turn in the high half, and its tile in the low.
+  union {
+    u64 claims[TURN_SLOTS];  // A turn in the high half, and its tile in the low.
+    int runs[TURN_SLOTS];    // `Tile::run`, for gathered rows that have an output map.
+  };
   u64 full[STAGES], empty[STAGES], summed, staged[2], drained;
 };
 static_assert(!OUTPUT_MAP || STAGED_COLUMNS % 64 == 0 && STAGE_WEIGHT_BYTES % 1024 == 0, "boxes start where the swizzle does");
@@ -103,6 +109,9 @@ DEVICE int first_p_row(int wave) { return 64 * WARPGROUPS * wave + threadIdx.x /
 // The shuffle tells ptxas that a warp branches as one on this. A branch that it thinks may diverge takes the whole main
 // loop off the uniform registers, or serialises its products.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// This one keeps it from working a value out again in every step of a loop.
+DEVICE u32 kept(u32 value) { return __shfl_sync(~0u, value, threadIdx.x % 32); }
 
 struct alignas(64) TensorMap {
   u64 opaque[16];

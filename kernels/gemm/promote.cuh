@@ -1,5 +1,7 @@
 // Block scaling: sums += partial * token scale * weight scale, for one wave and one scale block of K.
 
+DEVICE u32 first_scale_byte() { return 4 * (first_p_row(0) + threadIdx.x % 32 / 4); }
+
 // With tokens along P, a lane needs few scales. They are read ahead, so that the stage can be handed back as soon as the
 // product ends.
 struct RowScaling {
@@ -7,9 +9,10 @@ struct RowScaling {
   int offset;  // Of the tile within its first scale block.
 
   RowScaling() = default;
-  DEVICE RowScaling(const Scales& scales, const Tile& tile, int wave, u32 skew) : offset(tile.column % SCALE_SPAN) {
+  DEVICE RowScaling(const Scales& scales, const Tile& tile, int wave, u32 skew, u32 lane_bytes = first_scale_byte())
+      : offset(tile.column % SCALE_SPAN) {
     UNROLL for (int row = 0; row < 2; row++) {
-      const float token = scales.token[skew + first_p_row(wave) + threadIdx.x % 32 / 4 + 8 * row];
+      const float token = *(const float*)((const u8*)(scales.token + skew + 64 * WARPGROUPS * wave + 8 * row) + lane_bytes);
       UNROLL for (int half = 0; half < HALVES; half++)
         UNROLL for (int i = 0; i < TILE_SCALES; i++) factors[row][half][i] = token * scales.weight[half][i];
     }
@@ -33,7 +36,7 @@ struct ColumnScaling {
   float weight;
 
   ColumnScaling() = default;
-  DEVICE ColumnScaling(const Scales& scales, const Tile& tile, int wave, u32) {
+  DEVICE ColumnScaling(const Scales& scales, const Tile& tile, int wave, u32, u32 = 0) {
     const int row = first_p_row(wave);
     tokens = (const float2*)scales.token + threadIdx.x % 4;
     weight = scales.weight[row / TILE_COLUMNS][(tile.column % SCALE_SPAN + row % TILE_COLUMNS) / SCALE_SPAN];

@@ -17,7 +17,12 @@ struct Tile {
   int column;
   int k_begin, k_end;  // In stages.
   bool apart;          // Whether the blocks of a pair have different weights after all.
+  bool is_half = false, is_backwards = false;
+  int run = 0;  // Of gathered rows: the first if the others follow it, or -1.
   u32 skew = 0, skew_step = 0;
+
+  // The stage of K that a step takes.
+  DEVICE int k_at(int step) const { return is_backwards ? K_TILES - 1 - step : step; }
 
   // Where a stage has the first token's scale. A bulk copy starts at a multiple of 16 bytes.
   DEVICE u32 skew_at(int k_tile, int part) const { return (skew + k_block(k_tile, part) * skew_step) % 4; }
@@ -99,9 +104,23 @@ DEVICE int cluster_rank() { return blockIdx.x % CLUSTER; }
 // Where a block's part of K starts, or with `ahead` of 1 where it ends.
 DEVICE int k_bound(int ahead) { return ((SPLIT_K > 1 ? cluster_rank() : 0) + ahead) * K_TILES / SPLIT_K; }
 
+DEVICE int clusters() { return gridDim.x / CLUSTER; }
+
+// The tiles of a last wave that would leave half the clusters idle, and so are cut in two.
+template <class Problem>
+DEVICE int halved_tiles(const Problem& problem) {
+  if constexpr (!HAS_HALF_TILES || !Problem::FORESEEN) return 0;
+  const int rest = problem.row_tiles() * COLUMN_TILES % clusters();
+  return 2 * rest <= clusters() ? rest : 0;
+}
+
+// A band of row tiles takes the columns the other way from the band before it, and so starts on weights that L2 has.
 template <class Problem>
 DEVICE Tile tile_at(const Problem& problem, int index) {
   Tile tile;
+  const int half = HAS_HALF_TILES && Problem::FORESEEN ? index - problem.row_tiles() * COLUMN_TILES + halved_tiles(problem) : -1;
+  tile.is_half = half >= 0;
+  if (tile.is_half) index -= (half + 1) / 2;
   tile.segment = problem.segment(index / COLUMN_TILES);
   const u32 own = index - tile.segment.first_tile * COLUMN_TILES, band_tiles = problem.group_m * COLUMN_TILES;
   const u32 band_start = own / band_tiles * problem.group_m, within = own % band_tiles;
@@ -124,7 +143,9 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
     tile.token += rank * half;
     tile.tokens = min(tile.tokens - rank * half, half);
   }
-  tile.column = within / height * CLUSTER_COLUMNS + (PAIR == SHARE_INPUT ? rank * TILE_COLUMNS : 0);
+  const int column_tile = Problem::FORESEEN && own / band_tiles % 2 ? COLUMN_TILES - 1 - within / height : within / height;
+  tile.column = column_tile * CLUSTER_COLUMNS + (PAIR == SHARE_INPUT ? rank * TILE_COLUMNS : 0);
+  if (tile.is_half) tile.column += half % 2 * TILE_COLUMNS / 2;
   tile.apart = PAIR == SHARE_WEIGHTS && problem.has_thin_tail() && index / COLUMN_TILES == problem.row_tiles() - 1;
   if (tile.apart) {
     tile.column = (2 * own + rank) * TILE_COLUMNS;
@@ -144,11 +165,11 @@ struct Deal {
   int index = blockIdx.x / CLUSTER, count, full;
 
   template <class Problem>
-  DEVICE Deal(const Problem& problem) : full((problem.row_tiles() - problem.has_thin_tail()) * COLUMN_TILES) {
+  DEVICE Deal(const Problem& problem)
+      : full((problem.row_tiles() - problem.has_thin_tail()) * COLUMN_TILES + halved_tiles(problem)) {
     count = full + problem.has_thin_tail() * cdiv(COLUMN_TILES, CLUSTER_M / BLOCK_M);
   }
 
-  static DEVICE int clusters() { return gridDim.x / CLUSTER; }
   DEVICE bool goes_on() const { return index < count; }
 
   DEVICE void advance() {

@@ -126,17 +126,7 @@ impl Runtime {
         tables: &Catalog,
         build: impl Fn(&K::Config) -> Result<Build, Rejection>,
     ) -> Result<Table<(K::Config, Loaded)>, Error> {
-        self.load_entries(kernel.source(), &self.table(kernel, tables)?, build)
-    }
-
-    /// Loads a kernel for each entry of a table.
-    #[doc(hidden)]
-    pub fn load_entries<C: Clone>(
-        &self,
-        source: Source,
-        table: &Table<C>,
-        build: impl Fn(&C) -> Result<Build, Rejection>,
-    ) -> Result<Table<(C, Loaded)>, Error> {
+        let (source, table) = (kernel.source(), self.table(kernel, tables)?);
         let builds = table.iter().map(|(_, config)| build(config)).collect::<Result<Vec<_>, _>>()?;
         let loaded = self.load(source, builds)?;
         Ok(table.iter().zip(loaded).map(|((size, config), loaded)| (size, (config.clone(), loaded))).collect())

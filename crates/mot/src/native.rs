@@ -80,7 +80,7 @@ impl Native {
             Weights::Int8 => [shape.dtype, Dtype::I8],
         };
         let mut gemm = Gemm::new(shape.n, shape.k, [input, weights, shape.dtype]);
-        (gemm.shape.gathers, gemm.shape.gathers_runs) = (true, true);
+        (gemm.shape.gathers, gemm.shape.gathers_runs, gemm.shape.has_output_map) = (true, true, true);
         let native = Self { shape, gemm, gpu: gpu.clone(), path };
         native.build(&native.default_tile(1)).map(|_| native)
     }
@@ -99,13 +99,14 @@ impl Native {
     }
 
     /// The grid and the arguments.
-    pub(crate) fn launch<P: Copy>(&self, tile: &NativeTile, on: Operands<P>) -> ([u32; 3], [Value<P>; 18]) {
+    pub(crate) fn launch<P: Copy>(&self, tile: &NativeTile, on: Operands<P>) -> ([u32; 3], [Value<P>; 19]) {
         let Operands { text, vae, .. } = on;
+        // The lists name distinct rows, so the input and the output have at least this many.
+        let rows = (text.count + vae.count).max(1);
         let values = [
             self.gemm.weight_map(tile, text.weights, 1),
             self.gemm.weight_map(tile, vae.weights, 1),
-            // The lists name distinct rows, so the input has at least this many.
-            self.gemm.input_map(tile, on.a, (text.count + vae.count).max(1)),
+            self.gemm.input_map(tile, on.a, rows),
             Value::Pointer(on.a),
             Value::optional(on.a_scales),
             Value::Pointer(on.c),
@@ -121,6 +122,7 @@ impl Native {
             Value::optional(vae.bias),
             Value::Pointer(vae.rows),
             Value::Int(vae.count),
+            self.gemm.output_map(tile, &self.gpu, on.c, rows),
         ];
         ([self.gemm.shape.grid(tile, Segments::Two(vae.count, text.count), &self.gpu), 1, 1], values)
     }

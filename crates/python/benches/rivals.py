@@ -43,8 +43,9 @@ SIZES = {
     "fused-moe": [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 1536, 2048, 3072, 4096],
     "mot": [1026, 2052, 4104, 8208, 16416],
 }
-# An H100's rates in a microsecond.
-BYTES, OPERATIONS, FP8_OPERATIONS = 3.0e6, 790e6, 1500e6
+# Rates in a microsecond: Hopper's operations, and the nine tenths of the memory's peak that a copy reaches.
+OPERATIONS, FP8_OPERATIONS, GPU = 790e6, 1500e6, torch.cuda.get_device_properties(0)
+BYTES = 0.9 * 2e-3 * GPU.memory_clock_rate * GPU.memory_bus_width / 8
 CHECKED_TOKENS = 8
 
 # The tokens, the floor in microseconds, the sides with ours first, and the first rows of the right output for each.

@@ -81,7 +81,10 @@ impl Native {
     }
 
     fn default_tile(&self, m: u32) -> NativeTile {
-        self.gemm.shape.default_tile(Segments::One(m), &self.gpu, self.path)
+        let shape = &self.gemm.shape;
+        let predicted =
+            shape.predicted_tile(m, &self.gpu).filter(|tile| self.path.is_none_or(|path| path == tile.path));
+        predicted.unwrap_or_else(|| shape.default_tile(Segments::One(m), &self.gpu, self.path))
     }
 
     pub(crate) fn build(&self, tile: &NativeTile) -> Result<Build, Rejection> {

@@ -2,9 +2,9 @@
 #![allow(unsafe_code, reason = "launches on a caller's pointers")]
 
 use tiletune_launch::native::{Loaded, Quantise, Quantiser, Runtime, Stream, require_aligned, require_words};
-use tiletune_launch::{Dtype, Error, Kernel};
+use tiletune_launch::{Dtype, Error};
 use tiletune_space::NativeTile;
-use tiletune_tunecfg::{Catalog, STANDARD_BATCH_SIZES, Table};
+use tiletune_tunecfg::{Catalog, Table};
 
 use crate::W8a8;
 use crate::native::{Native, Operands};
@@ -38,20 +38,12 @@ impl Prepared {
     }
 
     fn of(runtime: &Runtime, native: Native, tables: &Catalog) -> Result<Self, Error> {
-        let (is_tuned, gpu) = (runtime.has_table(&native, tables)?, runtime.gpu());
-        // The cost model is Hopper's.
-        let table = match !is_tuned && gpu.compute_capability == (9, 0) {
-            true => STANDARD_BATCH_SIZES
-                .into_iter()
-                .zip(native.gemm.shape.predicted_tiles(&STANDARD_BATCH_SIZES, gpu))
-                .collect(),
-            false => runtime.table(&native, tables)?,
-        };
-        let kernels = runtime.load_entries(native.source(), &table, |tile| native.build(tile))?;
+        let is_tuned = runtime.has_table(&native, tables)?;
+        let kernels = runtime.load_table(&native, tables, |tile| native.build(tile))?;
         Ok(Self { native, kernels, is_tuned })
     }
 
-    /// Whether its table came from the catalog. If not, it has the cost model's tiles on Hopper, and elsewhere the default ones.
+    /// Whether its table came from the catalog. If not, it has the default tiles.
     pub fn is_tuned(&self) -> bool {
         self.is_tuned
     }

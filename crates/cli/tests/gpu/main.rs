@@ -13,13 +13,13 @@ mod norm;
 
 use std::time::Duration;
 
-use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, for_each_case, json, on_engine, release};
+use cases::{OLD_SGLANG, OMNI, SGLANG, VLLM, altered_w8a8, command, for_each_case, json, on_engine, release, variable};
 use native::{for_each_native_case, with_random_tiles};
 use native_lora::{for_each_lora_case, with_random_tables};
 use norm::Norm;
 use serde_json::Value;
 use tiletune_gpu_bench::{Bench, Gpu, Kernel, Worker};
-use tiletune_space::{GpuLimits, NativePath};
+use tiletune_space::{Cluster, GpuLimits, NativePath, NativeTile};
 use tiletune_tune::{Effort, Evaluator, Outcome, Problem, Request};
 
 /// Tunes a little. Whatever runs must be right, since a wrong result here is a fault in how we launch it.
@@ -85,6 +85,40 @@ macro_rules! define_native {
     };
 }
 for_each_native_case!(define_native);
+
+/// Half tiles, long products and held halves take several waves of just such tiles, which chance seldom draws.
+#[test]
+#[ignore = "needs an H100"]
+fn the_paths_of_large_tiles_are_right_at_ragged_sizes() {
+    use Cluster::{Alone, SharedInput, SharedWeights};
+    let w8a8 = [(128, 256, SharedWeights), (64, 256, SharedWeights), (128, 192, SharedWeights), (128, 144, Alone)];
+    let mot = [(128, 256, SharedWeights), (256, 128, SharedInput), (128, 224, Alone)];
+    for (arguments, tiles) in [
+        ("w8a8-block --shape 4360x1008 --batch-size 1000,1099,2050,2301", &w8a8[..]),
+        ("w8a8-block --shape 4352x512 --block-k 64 --out-dtype float32 --batch-size 1099", &w8a8[..1]),
+        ("w8a8-block --shape 4352x1024 --block-k 256 --batch-size 1099,2301", &w8a8[..3]),
+        ("mot --model BAGEL-7B-MoT --tp-size 2 --vae-chunk-size 700 --batch-size 1,7", &mot[..]),
+        ("mot --shape 2312x1040 --dtype fp8_w8a8 --batch-size 3,5", &mot[..]),
+    ] {
+        for (&(block_m, block_n, cluster), async_store) in tiles.iter().flat_map(|tile| [(tile, false), (tile, true)]) {
+            let (folder, mut tile) = (tempfile::tempdir().unwrap(), NativeTile::new(block_m, block_n));
+            (tile.cluster, tile.group_m, tile.async_store) =
+                (cluster, 2, async_store && !arguments.contains("float32"));
+            let run = |verb| {
+                let mut command = command(verb, arguments, folder.path());
+                command.args(["--engine", "native", "--python"]).arg(variable("TILETUNE_TEST_PYTHON")).output().unwrap()
+            };
+            for task in json(&run("plan"))["tasks"].as_array().unwrap() {
+                let table = serde_json::json!({"format_version": 1, "1": tile});
+                std::fs::write(folder.path().join(task["file"].as_str().unwrap()), table.to_string()).unwrap();
+            }
+            let output = run("bench");
+            let report = json(&output);
+            assert!(output.status.success(), "{arguments} with {tile:?}: {}", report["failures"]);
+            assert_eq!(report["results"][0]["config"], serde_json::json!(tile));
+        }
+    }
+}
 
 /// Every standard batch size on `wgmma`, and one ragged size on `mma.sync`.
 fn lora_is_right(arguments: &str) {

@@ -80,6 +80,8 @@ fn products_run_together_from_uniform_registers_and_no_zero_is_read_too_soon() {
     let w8a8 = tiletune_w8a8_block::W8a8::new(Engine::Native, 1024, 2048);
     let w8a8 = tiletune_w8a8_block::Native::new(w8a8, gpu, None).unwrap();
     check(toolchain, &w8a8, 256, tile(256, 128, false, Cluster::Alone));
+    check(toolchain, &w8a8, 256, tile(128, 256, false, Cluster::SharedWeights));
+    check(toolchain, &w8a8, 256, tile(128, 192, false, Cluster::SharedWeights));
     check(toolchain, &w8a8, 8, tile(8, 64, true, Cluster::SplitK(2)));
     check(toolchain, &w8a8.gated().unwrap(), 256, tile(128, 256, false, Cluster::Alone));
     let mot = tiletune_mot::Native::new(tiletune_mot::Mot::new(512, 2048), gpu, None).unwrap();

@@ -36,7 +36,7 @@ fn gemm(task: &Value) -> NativeGemm {
     gemm.weight_bits = if shape["dtype"] == "w16a16" { 16 } else { 8 };
     gemm.output_bits = if shape["out_dtype"] == "float32" { 32 } else { 16 };
     gemm.gathers = task["family"] == "mot";
-    (gemm.gathers_runs, gemm.has_output_map) = (gemm.gathers, !gemm.gathers);
+    (gemm.gathers_runs, gemm.has_output_map) = (gemm.gathers, true);
     gemm.scale_block = shape["block_shape"].as_array().map(|block| [size(&block[0]), size(&block[1])]);
     gemm
 }

@@ -1,4 +1,4 @@
-//! Choosing among the core's tiles: by a rule, by the cost model, or as a space for the search.
+//! Choosing among the core's tiles: by a rule, or as a space for the search.
 
 use super::{Cluster, NativeGemm, NativePath, NativeTile, Segments, time};
 use crate::{Estimate, GpuLimits, Space};
@@ -54,20 +54,6 @@ impl NativeGemm {
             .require(move |tile, _| self.block(tile, &gpu).map(drop))
             .estimate(move |tile, batch_size| self.estimate(tile, segments(batch_size), &model_gpu))
     }
-
-    /// For each number of tokens on one matrix, the tile that the cost model thinks fastest.
-    #[doc(hidden)]
-    pub fn predicted_tiles(self, sizes: &[u32], gpu: &GpuLimits) -> Vec<NativeTile> {
-        let space = self.space(gpu, None, Segments::One);
-        let tiles: Vec<_> =
-            space.points().map(|point| space.config(&point)).filter(|tile| self.block(tile, gpu).is_ok()).collect();
-        let fastest = |&rows: &u32| {
-            let timed = tiles.iter().map(|tile| (self.estimate(tile, Segments::One(rows), gpu).us(), *tile));
-            let best = timed.min_by(|a, b| a.0.total_cmp(&b.0));
-            best.map_or_else(|| self.default_tile(Segments::One(rows), gpu, None), |(_, tile)| tile)
-        };
-        sizes.iter().map(fastest).collect()
-    }
 }
 
 #[cfg(test)]
@@ -101,15 +87,6 @@ mod tests {
                 );
             }
         }
-    }
-
-    #[test]
-    fn predicted_tiles_run_and_follow_the_batch_size() {
-        let (gemm, gpu) =
-            (NativeGemm { scale_block: Some([128, 128]), ..NativeGemm::new(4096, 4096, 8) }, GpuLimits::h100());
-        let tiles = gemm.predicted_tiles(&[1, 4096], &gpu);
-        assert!(tiles.iter().all(|tile| gemm.block(tile, &gpu).is_ok()));
-        assert!(tiles[0].block_m <= 16 && tiles[1].block_m * tiles[1].block_n == 256 * 128, "{tiles:?}");
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 mod choose;
 mod packing;
+mod predict;
 mod tile;
 mod time;
 

@@ -135,18 +135,24 @@ impl FromStr for NativePath {
     }
 }
 
+pub(super) const BLOCK_MS: [u32; 11] = [8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256];
+pub(super) const TOGETHER: [Cluster; 7] = {
+    use Cluster::{SharedInput, SharedWeights, SplitK};
+    [SharedInput, SharedWeights, SplitK(2), SplitK(3), SplitK(4), SplitK(6), SplitK(8)]
+};
+
 impl<C: Clone + 'static> Space<C> {
     /// Adds the axes of the native tile that `tile` selects, with the values that `path` can use.
     #[must_use]
     pub(super) fn native_axes(self, path: NativePath, tile: fn(&mut C) -> &mut NativeTile) -> Self {
         let hopper = path == NativePath::Wgmma;
-        let together =
-            [Cluster::SharedInput, Cluster::SharedWeights].into_iter().chain([2, 3, 4, 6, 8].map(Cluster::SplitK));
         self.axis("path", [path], move |c| &mut tile(c).path)
-            .axis("block_m", [8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256], move |c| &mut tile(c).block_m)
+            .axis("block_m", BLOCK_MS, move |c| &mut tile(c).block_m)
             .axis("block_n", (32..=256).step_by(16), move |c| &mut tile(c).block_n)
             .axis("swap", [false, true], move |c| &mut tile(c).swap)
-            .axis("cluster", together.filter(|_| hopper).chain([Cluster::Alone]), move |c| &mut tile(c).cluster)
+            .axis("cluster", TOGETHER.into_iter().filter(|_| hopper).chain([Cluster::Alone]), move |c| {
+                &mut tile(c).cluster
+            })
             .axis("blocks_per_sm", 1..=3, move |c| &mut tile(c).blocks_per_sm)
             .axis("async_store", [false, hopper], move |c| &mut tile(c).async_store)
             .axis("group_m", [8, 16], move |c| &mut tile(c).group_m)
