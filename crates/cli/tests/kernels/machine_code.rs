@@ -62,6 +62,8 @@ fn check(toolchain: &Toolchain, kernel: &impl Kernel<Config = NativeTile>, size:
     let [products, waits, diverging] =
         ["GMMA.", "WARPGROUP.DEPBAR", "BRA.DIV"].map(|word| listing.matches(word).count());
     assert!(waits < products && diverging == 0, "{products} products, {waits} waits, {diverging} in {build:?}");
+    // Bytes that are announced with no arrival, which the arrival after a `cp.async` can overtake.
+    assert!(!listing.contains(".A0TR"), "in {build:?}");
     let code = instructions(&listing);
     assert!(code.len() > 500);
     assert_eq!(early_readers(&code), [""; 0], "in {build:?}");
