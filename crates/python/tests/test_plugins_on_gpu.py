@@ -31,8 +31,8 @@ LAYERS = {
     "fp8 experts": (FP8, [], EXPERTS),
     "a share of the experts": (FP8, SPREAD, EXPERTS | {"ranks": 4}),
 }
-if ENGINE == "vllm":
-    LAYERS["int4 experts"] = GPTQ, [], EXPERTS | {"packed": True}
+# SGLang keeps GPTQ's scales in float16.
+LAYERS["int4 experts"] = GPTQ, ["--dtype", "float16"] * (ENGINE == "sglang"), EXPERTS | {"packed": True}
 if ENGINE == "sglang":
     LAYERS |= {name: (None, [], LORA | {"expands": name == "expand"}) for name in ("shrink", "expand")}
 if ENGINE == "vllm-omni":
