@@ -199,6 +199,14 @@ impl NativeGemm {
         if tile.swap { tile.block_m } else { self.width_step(tile) }
     }
 
+    /// The part of a wave that is saved where the last one is cut into half tiles: `HAS_HALF_TILES` in the kernel.
+    fn saved_by_halves(&self, tile: &NativeTile, blocks: f64, sms: f64) -> f64 {
+        let is_plain = !self.gated && !self.gathers && self.scale_block.is_some_and(|[n, _]| n == 128);
+        let has_halves = is_plain && !tile.swap && tile.block_n == 256 && tile.cluster == Cluster::SharedWeights;
+        let rest = blocks % sms;
+        if has_halves && blocks > sms && rest > 0.0 && rest <= sms / 2.0 { 0.4 } else { 0.0 }
+    }
+
     fn k_tiles(&self) -> u32 {
         self.k.div_ceil(1024 / self.input_bits)
     }

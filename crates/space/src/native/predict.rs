@@ -43,11 +43,10 @@ impl NativeGemm {
         };
         let per_sm = (blocks / usable_sms).ceil();
         let together = per_sm.min(resident);
-        // `HAS_HALF_TILES` in the kernel.
-        let has_halves = !tile.swap && tile.block_n == 256 && tile.cluster == Cluster::SharedWeights;
-        let is_halved = has_halves && per_sm > 1.0 && per_sm * sms - blocks >= sms / 2.0;
-        let waves =
-            if split > 1.0 { (blocks / slots).ceil() } else { (per_sm - 0.4 * f64::from(is_halved)) / together };
+        let waves = match split > 1.0 {
+            true => (blocks / slots).ceil(),
+            false => (per_sm - self.saved_by_halves(tile, blocks, sms)) / together,
+        };
         let busy = blocks / ((blocks / sms).ceil() * sms);
 
         let [p, whole_q, step] = [tile.sides().0, tile.sides().1, self.width_step(tile)].map(f64::from);

@@ -72,10 +72,8 @@ pub(super) fn estimate(
     // Claimed tiles come in numbers that only the device knows, so on average the last wave is half full.
     let claimed = matches!(segments, Segments::Spread { .. }) && blocks > 2.0 * usable_sms;
     let per_sm = if claimed { blocks / usable_sms + 0.5 } else { (blocks / usable_sms).ceil() };
-    // `HAS_HALF_TILES` in the kernel.
-    let has_halves = gemm.scale_block.is_some() && !tile.swap && !gemm.gated && tile.block_n == 256;
-    let is_halved = has_halves && tile.cluster == Cluster::SharedWeights && per_sm * sms - blocks >= sms / 2.0;
-    let per_sm = if is_halved && per_sm > 1.0 && !claimed { per_sm - 0.4 } else { per_sm };
+    let is_dealt = !matches!(segments, Segments::Spread { .. });
+    let per_sm = if is_dealt { per_sm - gemm.saved_by_halves(tile, blocks, sms) } else { per_sm };
     // `THIN_TURNS` in the kernel.
     let thin_turns = f64::from(tile.block_m * tile.block_n) / 20480.0;
     let tail_tiles = match (tail_blocks / (per_sm * usable_sms - blocks).max(1e-3)).ceil() {
