@@ -146,6 +146,34 @@ def test_a_mot_layer(stored):
         assert off(ops.mot_linear(x, *rows, *weights, *biases, *scales), right) < (0.035 if stored == FP8 else 0.005)
 
 
+def changed_outputs(layer, tokens, width, *operands):
+    """Of 400 calls, how many differ from the first on their input. Two inputs alternate, so that stale data shows."""
+    inputs = torch.randn(2, tokens, width, dtype=torch.bfloat16)
+    firsts = [layer(x, *operands) for x in inputs]
+    return int(sum((layer(inputs[turn % 2], *operands) != firsts[turn % 2]).any() for turn in range(400)))
+
+
+@pytest.mark.parametrize("images", [1, 2, 4, 16])
+@pytest.mark.parametrize("n", [3584, 4608])
+def test_mot_never_reads_a_stage_early(n, images):
+    rows, weights = torch.arange(1026 * images), torch.randn(2, n, 3584, dtype=torch.bfloat16)
+    is_text = (rows + 1) % 1026 < 2
+    assert changed_outputs(ops.mot_linear, len(rows), 3584, rows[is_text], rows[~is_text], *weights) == 0
+
+
+@pytest.mark.parametrize("tokens", [16, 256, 4096])
+def test_linears_and_experts_never_read_a_stage_early(tokens):
+    weight, scales, _ = quantised((4608, 7168), "block")
+    assert changed_outputs(ops.block_fp8_linear, tokens, 7168, weight, scales) == 0
+
+    (gate_up, up_scales, exact_up), (down, down_scales, exact_down) = (
+        quantised(shape, "block") for shape in ((128, 1536, 2048), (128, 2048, 768))
+    )
+    weights, ids = torch.rand(tokens, 128).topk(8)
+    for stored in ((gate_up, down, up_scales, down_scales), (exact_up.bfloat16(), exact_down.bfloat16())):
+        assert changed_outputs(ops.experts, tokens, 2048, ids.int(), weights, *stored) == 0
+
+
 def test_in_a_graph_compiled_on_a_side_stream_and_on_a_new_thread():
     (weight, scales, _), x = quantised((576, 1024), "block"), torch.randn(16, 1024, dtype=torch.bfloat16)
 
