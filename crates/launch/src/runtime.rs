@@ -152,7 +152,7 @@ impl Runtime {
     }
 
     /// A kernel's table in `tables`, or its defaults if there is none for this GPU.
-    fn table<K: Kernel + Layout>(&self, kernel: &K, tables: &Catalog) -> Result<Table<K::Config>, Error> {
+    pub fn table<K: Kernel + Layout>(&self, kernel: &K, tables: &Catalog) -> Result<Table<K::Config>, Error> {
         let defaults = || {
             kernel.standard_batch_sizes().into_iter().map(|size| (size, kernel.default_entry(size))).collect::<Table>()
         };
