@@ -23,6 +23,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from plain_experts import PlainExperts
@@ -120,12 +121,15 @@ def planned_layer(model: str, tp_size: int) -> dict[str, Any]:
 
 
 class Hooked(timer.Entrant):
-    """The engine's layer with the native kernel in it."""
+    """The engine's layer with the native kernel in it. As in a server, that replaces no router but a softmax."""
 
     def __init__(self, side: Any, layer: dict[str, Any]) -> None:
         self.side, self.copies = side, []
+        scoring = json.loads(Path(side.model, "config.json").read_text()).get("scoring_func", "softmax")
         with side.in_force():
             for built, offer in native.copies(side, layer):
+                if scoring != "softmax":
+                    mock.patch.object(offer, "routed", list, create=True).start()
                 offer.take(Gate([(1, float("inf"))]))
                 self.copies.append(built)
 

@@ -81,6 +81,14 @@ HOOKS = {
         "srt/models/qwen2.py Qwen2MLP gate_up_proj act_fn down_proj",
         "srt/models/qwen3.py Qwen3DecoderLayer input_layernorm post_attention_layernorm self_attn mlp",
         "srt/layers/moe/topk.py StandardTopKOutput topk_weights topk_ids router_logits",
+        "srt/layers/moe/topk.py TopK topk_config",
+        "srt/layers/moe/topk.py TopK.forward_cuda (self, hidden_states, router_logits)",
+        "srt/layers/moe/fused_moe_triton/layer.py FusedMoE moe_ep_size num_fused_shared_experts reduce_results",
+        "srt/eplb/expert_distribution.py get_global_expert_distribution_recorder in RecorderNoop()",
+        *(
+            f"srt/models/{block} in final_hidden_states = self.experts(hidden_states, topk_output)"
+            for block in ("qwen3_moe.py Qwen3MoeSparseMoeBlock", "mixtral.py MixtralMoE")
+        ),
         "srt/lora/backend/chunked_backend.py ChunkedSgmvLoRABackend max_chunk_size",
         "srt/lora/backend/chunked_backend.py ChunkedSgmvLoRABackend in chunked_sgmv_lora_shrink_forward(x=x,"
         " weights=weights, batch_info=batch_info, num_slices=",

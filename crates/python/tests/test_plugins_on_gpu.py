@@ -52,5 +52,6 @@ def test_the_native_kernel_gives_the_engines_output(name, tmp_path, monkeypatch)
     with side.in_force():
         _, offer = offer_of(side, layer)
         difference = offer.difference([1, 7, 33, 1031])
+        assert name not in ("experts", "fp8 experts") or len(offer.routed()) == 1
     print(f"{offer.layer} beside {offer.rival}: {difference:.4f}")
     assert difference < offer.tolerance / 2

@@ -95,8 +95,8 @@ fn every_name_that_the_rival_worker_and_the_plugins_import_is_in_every_release()
         let mut scripts = vec![(format!("engines/src/rival/{engine}_side.py"), 15)];
         scripts.extend((engine == "sglang").then(|| ("python/tiletune/_plugins/in_sglang.py".into(), 2)));
         scripts.push((format!("python/tiletune/_plugins/{engine}_experts.py"), 2));
-        let own = if engine == "sglang" { "lora" } else { "vllm_routing" };
-        scripts.push((format!("python/tiletune/_plugins/{own}.py"), 0));
+        scripts.extend((engine == "sglang").then(|| ("python/tiletune/_plugins/lora.py".into(), 0)));
+        scripts.push((format!("python/tiletune/_plugins/{engine}_routing.py"), 0));
         for (script, least) in scripts {
             let mut python = Command::new(variable("TILETUNE_TEST_PYTHON"));
             python.arg(workspace().join("crates/cli/tests/cli/names.py")).arg(package(release));

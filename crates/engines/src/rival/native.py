@@ -25,7 +25,7 @@ def offer_of(side: Side, layer: Json) -> tuple[Any, Any]:
             found = [offer.for_trial() for offer in built.packed_offers()]
     else:
         built = filled(side, layer) if layer["kind"] == "experts" else None
-        found = side.offers(layer, lambda: (built.runner or built.module) if built else decoder.build(side, layer))
+        found = side.offers(layer, lambda: built.runner if built else decoder.build(side, layer))
     if not found:
         raise Left("the engine runs this layer in a way that the plugin does not know")
     if layer["kind"] == "experts" and layer["quantised"] != found[0].is_quantised:

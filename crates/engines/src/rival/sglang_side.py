@@ -106,12 +106,15 @@ class SglangSide(Side):
 
             return in_sglang.packed_offers(layer)
 
-        return Built(layer, {"name": name, "reads_file": name == "triton"}, forward, packed_offers)
+        return Built(layer, {"name": name, "reads_file": name == "triton"}, forward, packed_offers, (layer, choose))
 
     def offers(self, layer: Json, build: Callable[[], Any]) -> list[Any]:
         from tiletune._plugins.in_sglang import offers
         from tiletune._plugins.lora import Lora
 
+        if layer["kind"] == "experts":
+            module, router = build()
+            return list(offers(module, self.dtype, router))
         if layer["kind"] != "lora":
             return list(offers(build(), self.dtype))
         slices, rank = layer["slices"], layer["rank"]

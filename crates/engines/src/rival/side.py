@@ -28,7 +28,7 @@ class Built:
     forward: Callable[[Any, Any], Any]
     # The plugin's offers for it as 4-bit experts.
     packed_offers: Callable[[], Iterable[Any]] = list
-    # What the plugin looks at, if that is more than the module.
+    # For experts, what the plugin looks at: the module with its router.
     runner: Any = None
 
 

@@ -6,10 +6,11 @@ import dataclasses
 import functools
 import random
 import statistics
+import sys
 import time
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -88,6 +89,12 @@ class Entrant:
         return Runner(call, len(self.copies), self.side.in_force)
 
 
+def as_a_server_starts() -> AbstractContextManager[Any]:
+    """A server lets FlashInfer time its own tiles. The engines import it at its first use."""
+    tuner = sys.modules.get("flashinfer.autotuner")
+    return tuner.autotune(True) if tuner else nullcontext()
+
+
 @dataclasses.dataclass
 class Runner:
     """One side of a race: its call for each turn, how many copies those go through, and what must be around them."""
@@ -98,7 +105,7 @@ class Runner:
 
     def first_output(self) -> Any:
         """Every copy runs once, so that nothing is compiled or allocated for good while a graph is captured."""
-        with self.around():
+        with self.around(), as_a_server_starts():
             for turn in reversed(range(self.copies)):
                 output = self.call(turn)
         return output

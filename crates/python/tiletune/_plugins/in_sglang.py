@@ -12,7 +12,7 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor
 
 from .. import _kernels
-from . import fused, lora, packed
+from . import fused, lora, packed, sglang_routing
 from .choices import Choices
 from .linear import Linear
 from .offer import Function, Gate, Left, Offer, holders
@@ -54,7 +54,7 @@ def require_any_batch() -> None:
         raise Left("a choice by batch size would not be batch invariant")
 
 
-def offers(module: Any, dtype: torch.dtype) -> Iterator[Offer]:
+def offers(module: Any, dtype: torch.dtype, router: Any = None) -> Iterator[Offer]:
     found: list[Offer] = list(lora.offers(module))
     # A layer with adapters may pass on the attributes of the one that it wraps.
     for holder in [] if hasattr(module, "base_layer") else holders(module):
@@ -63,7 +63,7 @@ def offers(module: Any, dtype: torch.dtype) -> Iterator[Offer]:
         if vars(holder).get("w8a8_block_fp8_linear") and weight is not None and has_blocks:
             found.append(SglangLinear(module, holder, dtype))
         elif hasattr(vars(holder).get("runner"), "fused_func") and hasattr(module, "w13_weight"):
-            found.append(SglangExperts(module, holder.runner, dtype))
+            found.append(SglangExperts(module, holder.runner, dtype, router))
     if found:
         require_any_batch()
     yield from found
@@ -95,7 +95,8 @@ def await_weights(_: object, module: Any, *__: Any, **___: Any) -> None:
 
 
 def follow_choices(_: object, runner: Any) -> None:
-    choices().follow(runner.model.modules(), functools.partial(offers, dtype=runner.dtype))
+    routers = sglang_routing.routers_of(runner.model.modules())
+    choices().follow(runner.model.modules(), lambda module: offers(module, runner.dtype, routers.get(module)))
     choices.cache_clear()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from .. import _experts
 from .._library import Error
+from . import sglang_routing
 from .experts import Experts, Shape, in_place
 from .offer import Function, Gate, Left, holders
 from .packed import Packed
@@ -78,8 +80,8 @@ class Dispatched(Experts):
 class SglangExperts(Dispatched):
     rival = "triton"
 
-    def __init__(self, module: Any, runner: Any, dtype: torch.dtype) -> None:
-        self.hooked = runner, "fused_func"
+    def __init__(self, module: Any, runner: Any, dtype: torch.dtype, router: Any) -> None:
+        self.hooked, self.router = (runner, "fused_func"), router
         if runner.runner_backend.value != "triton":
             raise Left(f"{runner.runner_backend.value} runs it")
         if runner.fused_func is None or runner.lora_enabled:
@@ -88,15 +90,27 @@ class SglangExperts(Dispatched):
         scales = getattr(module, "w13_weight_scale_inv", getattr(module, "w13_weight_scale", None))
         super().__init__(module, shape, *in_place(module, shape, scales), hasattr(module, "w13_weight_bias"))
 
+    def routed(self) -> list[sglang_routing.Routed]:
+        is_taken = self.router is not None and sglang_routing.is_plain(self.router, self.module)
+        return [sglang_routing.Routed(self.router, self)] if is_taken else []
+
+    def hooks(self) -> list[Any]:
+        return [hook for each in self.routed() for hook in each.hooks()] or super().hooks()
+
+    def difference(self, sizes: Sequence[int]) -> float:
+        return max([super().difference(sizes), *(each.difference(sizes) for each in self.routed())])
+
     def native(self, batch: Any, stored: Any, config: Any) -> Tensor:
         for name, value in vars(stored).items():
             if value is not None and value is not False and name not in WEIGHT_FIELDS:
                 raise Error(f"its weights come with {name}")
-        (weights, ids, _), shape = batch.topk_output, self.shape
-        if ids.shape[1] != shape.top_k:
+        (weights, ids, logits), shape = batch.topk_output, self.shape
+        if ids is not None and ids.shape[1] != shape.top_k:
             raise Error(f"its tokens take {ids.shape[1]} experts, and not {shape.top_k}")
         return _experts.experts(
-            *(batch.hidden_states, ids.int(), weights),
+            batch.hidden_states,
+            _experts.Logits(logits, shape.top_k) if ids is None else ids.int(),
+            weights,
             *(stored.w13_weight, stored.w2_weight, stored.w13_scale, stored.w2_scale),
             all_experts=shape.all_experts,
             factor=factor_of(config),
@@ -115,6 +129,8 @@ class SglangExperts(Dispatched):
                     return StandardCombineInput(hidden_states=self.native(batch, stored, config))
                 except Error as error:
                     gate.refused(error)
+            if batch.topk_output.topk_ids is None:
+                batch = batch._replace(topk_output=batch.topk_output.topk_weights())
             return engine(batch, stored, config)
 
         return fused
