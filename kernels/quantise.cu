@@ -7,11 +7,11 @@
 
 static_assert(COLUMNS % 8 == 0 && GROUP % 8 == 0, "a thread loads 8 columns");
 
-extern "C" __global__ void __launch_bounds__(256)
-    quantise(const u16* x, u8* q, float* scales, int rows, int row_stride, int group_stride) {
-  constexpr int GROUPS = cdiv(COLUMNS, GROUP);
+constexpr int GROUPS = cdiv(COLUMNS, GROUP);
+
+DEVICE void quantise_block(u32 block, const u16* x, u8* q, float* scales, int rows, int row_stride, int group_stride) {
   await_earlier_kernels();
-  const u64 team = ((u64)blockIdx.x * blockDim.x + threadIdx.x) / LANES, row = team / GROUPS;
+  const u64 team = ((u64)block * blockDim.x + threadIdx.x) / LANES, row = team / GROUPS;
   const int group = team % GROUPS, first = group * GROUP + threadIdx.x % LANES * 8;
   const int end = row < rows ? min(COLUMNS, (group + 1) * GROUP) : 0;
 
@@ -24,4 +24,9 @@ extern "C" __global__ void __launch_bounds__(256)
     *(uint2*)(q + row * COLUMNS + column) = own.bytes<INPUT>(pairs);
   }
   if (end && threadIdx.x % LANES == 0) scales[row * row_stride + (u64)group * group_stride] = own.scale;
+}
+
+extern "C" __global__ void __launch_bounds__(256)
+    quantise(const u16* x, u8* q, float* scales, int rows, int row_stride, int group_stride) {
+  quantise_block(blockIdx.x, x, q, scales, rows, row_stride, group_stride);
 }

@@ -23,9 +23,7 @@ DEVICE void load_fragment(const u8* tile, int first_row, int step, u32 (&blocks)
     }
   } else {
     const int row = first_row + lane % (first_row + 16 <= ROWS ? 16 : 8);
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3])
-                 : "r"(shared_address(tile) + swizzled<128>(row, 2 * step + lane / 16)) : "memory");
+    load_blocks(blocks, tile + swizzled<128>(row, 2 * step + lane / 16));
   }
 }
 

@@ -79,7 +79,7 @@ DEVICE void start_weights(const Problem& problem, const Tile& tile, Shared& memo
   u64& full = memory.full[stage];
   const int k = k_tile * BLOCK_K, rank = cluster_rank(), matrix = problem.matrix_of(tile.segment);
   const TensorMap* map = problem.map_of(tile.segment);
-  const bool once = Problem::STREAMED_ROWS > 0 && tile.segment.rows <= Problem::STREAMED_ROWS;
+  const bool once = Problem::STREAMED_ROWS > 0 && tile.segment.rows <= Problem::STREAMED_ROWS && problem.streams();
   barrier_expect(full, STAGE_WEIGHT_BYTES >> tile.is_half);
   if constexpr (PACKED) {
     UNROLL for (int slab = 0; slab < BLOCK_N / 64; slab++)
@@ -117,6 +117,8 @@ DEVICE void load_weights(const Problem& problem, Shared& memory) {
     u32 claimed;
     post_tile(memory, walk.turn, tile);
     fill_stages(tile, memory, at, [&](int stage, int k_tile) {
+      // The copy engine serves requests in order, and the first input comes late if its rows must be looked up.
+      if (GATHER && OUTPUT_MAP && !SWAP && MOVES_REGISTERS && walk.turn == 0 && at.stage == 2 && !at.parity) barrier_wait(memory.full[0], 0);
       if (elected()) start_weights(problem, tile, memory, stage, k_tile);
       if (claims && k_tile == max(K_TILES - 3, 0)) claimed = walk.claim(problem);
     });

@@ -137,12 +137,40 @@ DEVICE void multiply_plain(const Tile& tile, Shared& memory, int warpgroup, Read
   at.hand_back(previous);
 }
 
+// However few its tokens, a `wgmma` takes longer than packed weights take to arrive. So a thin tile of them uses `mma.sync`,
+// whose fragments and sums lie alike.
+constexpr bool IS_THIN = PACKED && Q_ROWS <= 32;
+
+template <int ACTIVE>
+DEVICE void multiply_thin(const Tile& tile, Shared& memory, Reader& at, float (&sums)[WAVES][SUMS]) {
+  const int lane = threadIdx.x % 32;
+  _Pragma("unroll 2") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
+    barrier_wait(memory.full[at.stage], at.parity);
+    Slab slabs[ACTIVE];
+    UNROLL for (int wave = 0; wave < ACTIVE; wave++) slabs[wave] = slab_in(memory, at.stage, wave, k_tile);
+    UNROLL for (int half = 0; half < 2; half++) {
+      u32 q[Q_ROWS / 8][4];
+      UNROLL for (int j = 0; j < Q_ROWS / 8; j++)
+        load_blocks(q[j], memory.input[at.stage] + 1024 * j + swizzled<128>(lane % 8, 4 * half + lane / 8));
+      if (half == 1) at.hand_back(at.stage);
+      UNROLL for (int i = 0; i < 2 * ACTIVE; i++) {
+        const int step = i / ACTIVE, wave = i % ACTIVE;
+        u32 p[4];
+        slabs[wave].unpack(2 * half + step, p);
+        UNROLL for (int j = 0; j < Q_ROWS / 8; j++) mma_sync<INPUT>(sums[wave] + 4 * j, p[0], p[1], p[2], p[3], q[j][2 * step], q[j][2 * step + 1]);
+      }
+    }
+  }
+}
+
 // Multiplies the first ACTIVE waves of a tile, whose first stage is full. The other waves have no tokens.
 template <int ACTIVE, int WIDTH = Q_ROWS>
 DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Reader& at, float (&sums)[WAVES][SUMS]) {
   if constexpr (ACTIVE == 0) {
     _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance())
       barrier_wait(memory.full[at.stage], at.parity), at.hand_back(at.stage);
+  } else if constexpr (IS_THIN) {
+    multiply_thin<ACTIVE>(tile, memory, at, sums);
   } else if constexpr (BLOCK_SCALED && HAS_LONG_PRODUCTS) {
     multiply_long<WIDTH>(tile, memory, warpgroup, at, sums);
   } else if constexpr (BLOCK_SCALED) {

@@ -92,6 +92,12 @@ DEVICE int swizzled(int row, int chunk) {
   return row * PITCH + 16 * (chunk ^ (PITCH == 128 ? row % 8 : row / 2 % 4));
 }
 
+// Four blocks of 8 rows by 16 bytes, as a fragment has them. Each lane names one row.
+DEVICE void load_blocks(u32 (&blocks)[4], const u8* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(blocks[0]), "=r"(blocks[1]), "=r"(blocks[2]), "=r"(blocks[3]) : "r"(shared_address(row)) : "memory");
+}
+
 // Where 8 staged columns of a token lie.
 DEVICE u32 staged_at(u32 token, u32 chunk) {
   const int offset = OUTPUT_MAP ? chunk / 8 * BLOCK_M * 128 + swizzled<128>(token, chunk % 8) : token * STAGING_PITCH + 16 * chunk;

@@ -57,8 +57,9 @@ struct Product {
   // The whole block calls this once, after earlier kernels have ended and before it asks for a tile.
   DEVICE void survey() const {}
 
-  // The weights of a segment of up to so many rows leave L2 first, to keep the input there.
+  // The weights of a segment of up to so many rows leave L2 first, to keep the input or the output there.
   static constexpr int STREAMED_ROWS = 0;
+  DEVICE bool streams() const { return true; }
 
   // Whether the tiles follow from the launch's arguments alone, and so are known before earlier kernels end.
   static constexpr bool FORESEEN = true;

@@ -25,12 +25,14 @@ struct Experts : Product {
   const int4* tiles;
   const u32* slots;
   const u16* biases;
+  bool follows_routing, keeps_output;
 
   // Several experts gather each token. Narrow ones have so few tiles that two pairs read their weights at much the same time.
-  static constexpr int STREAMED_ROWS = !GATHER ? 0 : PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
+  static constexpr int STREAMED_ROWS = GATHER && PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
+  DEVICE bool streams() const { return GATHER || keeps_output; }
   static constexpr bool FORESEEN = false, CLAIMS = SPLIT_K == 1;
   // The routing has ended if another kernel comes between: the quantiser, or the up product.
-  DEVICE bool is_settled() const { return !GATHER || INPUT == FP8; }
+  DEVICE bool is_settled() const { return !GATHER || INPUT == FP8 && !follows_routing; }
   DEVICE u32* claim_counter() const { return (u32*)&tiles->y; }
   DEVICE int row_tiles() const { return load_fresh(tiles); }
   DEVICE Segment segment(int row_tile) const {
@@ -71,8 +73,8 @@ struct Experts : Product {
 GEMM_KERNEL experts(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map, const u8* input,
                     const u8* weights, const float* input_scales, const float* weight_scales, int scale_row_stride,
                     int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const u16* biases,
-                    float* output_scales, int output_rows) {
+                    float* output_scales, int output_rows, u32 follows_routing, u32 keeps_output) {
   gemm(Experts{{&input_map, &weight_map, input, weights, input_scales, weight_scales, scale_row_stride, scale_k_stride, output, 0, group_m,
                 output_scales, output_rows},
-               tiles, slots, biases});
+               tiles, slots, biases, follows_routing != 0, keeps_output != 0});
 }

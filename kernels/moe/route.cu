@@ -1,66 +1,55 @@
 // From a router's logits, or a caller's choices, to the lists that products.cu reads.
 //
-//   choose:  ids[t, j] = the expert with the j-th largest logit of token t (the lowest, among equals), or -1 if another
-//            rank has it; weights[t, j] = its softmax, over all experts or, with RENORMALISE, over the chosen
-//   group:   slots = the slots t * TOP_K + j by expert, ascending within each; and for each product the table of its
+//   choose:  ids[t, j] = choice j of token t, or -1 if another rank has that expert; weights[t, j] = its weight
+//   sort:    slots = the slots t * TOP_K + j by expert, ascending within each; and for each product the table of its
 //            row tiles
 //
 // It is a counting sort. A block takes a chunk of tokens, and `counts[block, expert]` goes from the first step to the
-// second, so they are two launches unless one block has all the tokens. The host defines EXPERTS (those of this rank),
-// ALL_EXPERTS, TOP_K, RENORMALISE and INPUT, the type of 16-bit logits.
+// second, so they are two launches unless one block has all the tokens. Blocks after the last chunk's quantise the input.
+// The host defines EXPERTS (those of this rank), ALL_EXPERTS, TOP_K, RENORMALISE, MOST_CHUNKS, INPUT, which is the type
+// of 16-bit logits, and for FP8 what quantise.cu needs.
+//
+// The whole GPU waits for these few SMs, whose time goes into issuing instructions. So no warp runs any for nothing.
 
-constexpr int THREADS = 1024, WARPS = THREADS / 32;
-enum Step : u32 { CHOOSE = 1, GROUP = 2 };
+constexpr int THREADS = 1024, WARPS = THREADS / 32, EXPERT_WARPS = cdiv(EXPERTS, 32);
+enum Step : u32 { CHOOSE = 1, SORT = 2 };
 enum Given : u32 { CHOICES, WIDE_LOGITS, NARROW_LOGITS };
 
-static_assert(EXPERTS <= THREADS && TOP_K <= 32, "a thread for each expert, and a lane for each choice");
+static_assert(ALL_EXPERTS <= THREADS && TOP_K <= 32, "a thread for each expert, and a lane for each choice");
 
-struct Choice {
-  int expert;
-  float weight;
-};
+// For each expert: its slots in all, where this block's next one goes, and in a byte each how many the warps have in hand.
+__shared__ int total[EXPERTS], next[EXPERTS];
+__shared__ uint4 in_hand[EXPERTS][2];
 
-// Floats as integers of the same order, above 0, which is left to mean "taken".
-DEVICE u32 to_key(float value) {
-  const u32 bits = __float_as_uint(value + 0.f);
-  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
-}
-DEVICE float from_key(u32 key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+DEVICE void empty_hands(int expert) { in_hand[expert][0] = in_hand[expert][1] = {}; }
 
-// A warp takes one token, and lane j gets its choice j.
-DEVICE Choice top_choice(const void* logits, bool wide, u64 token) {
-  constexpr int OWN = cdiv(ALL_EXPERTS, 32);
-  const int lane = threadIdx.x % 32;
-  u32 keys[OWN];
-  UNROLL for (int i = 0; i < OWN; i++) {
-    const u64 at = token * ALL_EXPERTS + min(32 * i + lane, ALL_EXPERTS - 1);
-    const float logit = wide ? ((const float*)logits)[at] : widen<INPUT>(((const u16*)logits)[at]);
-    keys[i] = 32 * i + lane < ALL_EXPERTS ? to_key(logit) : 0;
-  }
-  Choice own = {-1, 0.f};
-  float largest = 0.f;
-  UNROLL for (int choice = 0; choice < TOP_K; choice++) {
-    u32 key = 0, expert = 0;
-    UNROLL for (int i = 0; i < OWN; i++)
-      if (keys[i] > key) key = keys[i], expert = 32 * i + lane;
-    const u32 best = __reduce_max_sync(~0u, key);
-    expert = __reduce_min_sync(~0u, key == best ? expert : ~0u);
-    UNROLL for (int i = 0; i < OWN; i++) keys[i] = 32 * i + lane == expert ? 0 : keys[i];
-    if (choice == 0) largest = from_key(best);
-    if (lane == choice) own = {(int)expert, __expf(from_key(best) - largest)};
-  }
-  float total = own.weight;
-  if constexpr (!RENORMALISE) {
-    UNROLL for (u32 key : keys) total += key ? __expf(from_key(key) - largest) : 0.f;
-  }
-  return {own.expert, own.weight / warp_sum(total)};
+// An expert's slots in the hands of the first so many warps.
+DEVICE int in_first_hands(int expert, int warps) {
+  const uint4 low = in_hand[expert][0], high = in_hand[expert][1];
+  const u32 words[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+  u32 sum = 0;
+  UNROLL for (int i = 0; i < 8; i++) sum = __dp4a(words[i], __funnelshift_lc(0x01010101, 0, 8 * max(warps - 4 * i, 0)), sum);
+  return sum;
 }
 
-// Replaces each thread's values with the sums of those of the threads before it.
+// Teams of one thread for each expert take the chunks in turn.
+DEVICE void add_up_chunks(const int* counts, int chunks) {
+  constexpr int TEAMS = THREADS / EXPERTS;
+  const int team = threadIdx.x / EXPERTS, expert = threadIdx.x % EXPERTS;
+  if (team >= min(TEAMS, chunks)) return;
+  int all = 0, earlier = 0;
+  _Pragma("unroll 16") for (int turn = 0; turn < cdiv(MOST_CHUNKS, TEAMS); turn++) {
+    const int chunk = turn * TEAMS + team, count = chunk < chunks ? counts[chunk * EXPERTS + expert] : 0;
+    all += count, earlier += chunk < blockIdx.x ? count : 0;
+  }
+  atomicAdd(&total[expert], all), atomicAdd(&next[expert], earlier);
+}
+
+// Replaces each expert's values with the sums of those of the experts before it.
 DEVICE void scan(int (&values)[3]) {
-  __shared__ int totals[3][WARPS];
+  __shared__ int totals[3][EXPERT_WARPS];
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  UNROLL for (int i = 0; i < 3; i++) {
+  if (warp < EXPERT_WARPS) UNROLL for (int i = 0; i < 3; i++) {
     int sum = values[i];
     UNROLL for (int step = 1; step < 32; step *= 2) {
       const int earlier = __shfl_up_sync(~0u, sum, step);
@@ -70,73 +59,77 @@ DEVICE void scan(int (&values)[3]) {
     values[i] = sum - values[i];
   }
   __syncthreads();
-  UNROLL for (int i = 0; i < 3; i++) values[i] += __reduce_add_sync(~0u, lane < warp ? totals[i][lane] : 0);
+  if (warp < EXPERT_WARPS) UNROLL for (int i = 0; i < 3; i++) values[i] += __reduce_add_sync(~0u, lane < warp ? totals[i][lane] : 0);
 }
 
 // One expert's part of a table. The blocks share its entries among them.
-DEVICE void list_tiles(int4* tiles, int first_row, int rows, int first_tile, int count) {
-  for (int tile = blockIdx.x; tile < count; tile += gridDim.x) tiles[1 + first_tile + tile] = {(int)threadIdx.x, first_row, rows, first_tile};
+DEVICE void list_tiles(int4* tiles, int first_row, int rows, int first_tile, int count, int chunks) {
+  _Pragma("unroll 1") for (int tile = blockIdx.x; tile < count; tile += chunks)
+    tiles[1 + first_tile + tile] = {(int)threadIdx.x, first_row, rows, first_tile};
   if (blockIdx.x == 0 && threadIdx.x == EXPERTS - 1) *tiles = {first_tile + count, 0, 0, 0};
 }
 
 // `source` holds the logits or, with `given_weights`, the caller's ids. A token that `padding` marks takes no expert.
 extern "C" __global__ void __launch_bounds__(THREADS)
     route(u32 steps, Given given, const void* source, const float* given_weights, u32 first_expert, int tokens, int chunk, int* ids,
-          float* weights, int* counts, int* slots, int4* up_tiles, int up_rows, int4* down_tiles, int down_rows,
-          const u8* padding) {
-  // For each expert: its slots in all, and where this block's next one goes.
-  __shared__ int total[EXPERTS], next[EXPERTS];
+          float* weights, int* counts, int* slots, int4* up_tiles, u32 up_rows, int4* down_tiles, u32 down_rows,
+          const u8* padding, int chunks, const u16* input, u8* quantised, float* input_scales) {
+#ifdef LANES
+  if (blockIdx.x >= chunks) return quantise_block(blockIdx.x - chunks, input, quantised, input_scales, tokens, GROUPS, 1);
+#endif
+  __shared__ int first_ids[THREADS];
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
-  const int first = blockIdx.x * chunk, end = min(first + chunk, tokens);
-  if (thread < EXPERTS) total[thread] = next[thread] = 0;
+  const int first = blockIdx.x * chunk, end = min(first + chunk, tokens), first_slot = first * TOP_K, end_slot = end * TOP_K;
+  if (thread < EXPERTS) total[thread] = next[thread] = 0, empty_hands(thread);
   __syncthreads();
   await_earlier_kernels();
 
   if (steps & CHOOSE) {
-    for (int token = first + warp; token < end; token += WARPS) {
+    _Pragma("unroll 1") for (int token = first + warp; token < end; token += WARPS) {
       const int slot = token * TOP_K + min(lane, TOP_K - 1);
       const bool is_padding = padding && padding[token];
-      const Choice choice = given == CHOICES ? Choice{((const int*)source)[slot], given_weights[slot]} : top_choice(source, given == WIDE_LOGITS, token);
-      const u32 own = is_padding ? EXPERTS : choice.expert - first_expert;
+      const Choice choice = given == NARROW_LOGITS ? top_choice<false>(source, token)
+                            : given == WIDE_LOGITS ? top_choice<true>(source, token)
+                                                   : Choice{((const u32*)source)[slot], given_weights[slot]};
+      const int id = !is_padding && choice.expert - first_expert < EXPERTS ? choice.expert - first_expert : -1;
       if (lane >= TOP_K) continue;
-      ids[slot] = own < EXPERTS ? own : -1;
-      weights[slot] = choice.weight;
-      if (own < EXPERTS) atomicAdd(&total[own], 1);
+      ids[slot] = id, weights[slot] = choice.weight;
+      if (slot - first_slot < THREADS) first_ids[slot - first_slot] = id;
+      if (id >= 0) atomicAdd(&total[id], 1);
     }
   } else {
-    _Pragma("unroll 4") for (int i = thread; i < gridDim.x * EXPERTS; i += THREADS) {
-      const int count = counts[i];
-      if (count) atomicAdd(&total[i % EXPERTS], count);
-      if (count && i / EXPERTS < blockIdx.x) atomicAdd(&next[i % EXPERTS], count);
-    }
+    const int id = ids[min(first_slot + thread, end_slot - 1)];
+    add_up_chunks(counts, chunks);
+    first_ids[thread] = id;
   }
   __syncthreads();
-  const int rows = thread < EXPERTS ? total[thread] : 0;
-  if (!(steps & GROUP)) {
+  if (warp >= EXPERT_WARPS && first_slot + 32 * warp >= end_slot) return;
+  const u32 rows = thread < EXPERTS ? total[thread] : 0;
+  if (!(steps & SORT)) {
     if (thread < EXPERTS) counts[blockIdx.x * EXPERTS + thread] = rows;
     return;
   }
 
-  const int up_count = cdiv(rows, up_rows), down_count = cdiv(rows, down_rows);
-  int before[3] = {rows, up_count, down_count};
+  const int up_count = rows ? (rows - 1) / up_rows + 1 : 0, down_count = rows ? (rows - 1) / down_rows + 1 : 0;
+  int before[3] = {(int)rows, up_count, down_count};
   scan(before);
-  if (thread < EXPERTS) next[thread] += before[0];
-  list_tiles(up_tiles, before[0], rows, before[1], up_count);
-  list_tiles(down_tiles, before[0], rows, before[2], down_count);
+  if (thread < EXPERTS) {
+    next[thread] += before[0];
+    list_tiles(up_tiles, before[0], rows, before[1], up_count, chunks);
+    list_tiles(down_tiles, before[0], rows, before[2], down_count, chunks);
+  }
 
-  // The warps take their places in turn, so that the order never depends on timing.
-  for (int start = first * TOP_K; start < end * TOP_K; start += THREADS) {
-    const int slot = start + thread, count = min(end * TOP_K - start, THREADS);
-    const int expert = thread < count ? ids[slot] : -1;
+  // A slot's place follows from the slots before it, and never from timing.
+  _Pragma("unroll 1") for (int start = first_slot;; start += THREADS) {
+    const int slot = start + thread, expert = slot >= end_slot ? -1 : start == first_slot ? first_ids[thread] : ids[slot];
     const u32 alike = __match_any_sync(~0u, expert);
-    int place = __popc(alike & ((1u << lane) - 1));
-    for (int turn = 0; 32 * turn < count; turn++) {
-      __syncthreads();
-      if (turn != warp) continue;
-      if (expert >= 0) place += next[expert];
-      __syncwarp();
-      if (expert >= 0 && alike >> lane == 1) next[expert] = place + 1;
-    }
-    if (expert >= 0) slots[place] = slot;
+    const int in_warp = __popc(alike & ((1u << lane) - 1));
+    if (expert >= 0 && in_warp == 0) ((u8*)in_hand[expert])[warp] = __popc(alike);
+    __syncthreads();
+    if (expert >= 0) slots[next[expert] + in_first_hands(expert, warp) + in_warp] = slot;
+    if (start + THREADS >= end_slot) return;
+    __syncthreads();
+    if (thread < EXPERTS) next[thread] += in_first_hands(thread, WARPS), empty_hands(thread);
+    __syncthreads();
   }
 }

@@ -49,8 +49,14 @@ impl Quantise {
         (self.group / 8).next_power_of_two().min(32)
     }
 
+    /// The threads that so many rows take.
+    #[doc(hidden)]
+    pub fn threads(&self, rows: u32) -> u64 {
+        u64::from(rows) * u64::from(self.columns.div_ceil(self.group) * self.lanes())
+    }
+
     pub(crate) fn blocks(&self, rows: u32) -> u64 {
-        (u64::from(rows) * u64::from(self.columns.div_ceil(self.group) * self.lanes())).div_ceil(THREADS.into())
+        self.threads(rows).div_ceil(THREADS.into())
     }
 
     /// The compile for this shape.

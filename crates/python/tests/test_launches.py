@@ -20,7 +20,7 @@ COUNTS = "is_capturing", "graphs_made", "graphs_launched"
 ARGUMENTS = {
     "quantise": ([0, 1, 2], [3, 4, 5]),
     "w8a8": ([2, 3, 4, 5, 8], [6, 7, 9]),
-    "route": ([2, 3, 15], [1, 4, 5]),
+    "route": ([2, 3, 15, 17, 18], [1, 4, 5]),
     "experts": (range(2, 7), []),
     "rms_norm": ([0, 1, 2, 4, 5, 6, 7], [3]),
     "repack": ([0, 1, 2, 3, 6], [4, 5]),
@@ -133,23 +133,30 @@ def test_experts_take_their_share_their_factor_and_a_borrowed_workspace(driver):
     x, ids, weights, lent = empty(5, 128), empty(5, 2, dtype=torch.int32), torch.empty(5, 2), empty(1 << 20)
     stored = empty(4, 256, 128, dtype=FP8), empty(4, 128, 128, dtype=FP8), torch.empty(4, 2, 1), torch.empty(4, 1, 1)
     output, launches = launched(driver, ops.experts, x, ids, weights, *stored, 4, 16, 2.5)
-    assert [launch[0] for launch in launches] == ["route", "quantise", "experts", "quantise", "experts", "sum"]
-    assert launches[0][1:] == ([*at(ids, weights), 0], [0, 4, 5]) and launches[1][1][0] == x.data_ptr()
-    assert set(at(*stored[::2])) < set(launches[2][1]) and set(at(*stored[1::2])) < set(launches[4][1])
-    assert launches[5][1:] == (at(output), [5, *struct.unpack("I", struct.pack("f", 2.5))])
+    assert [launch[0] for launch in launches] == ["route", "experts", "quantise", "experts", "sum"]
+    assert launches[0][1:] == ([*at(ids, weights), 0, *at(x), launches[1][1][0]], [0, 4, 5])
+    assert set(at(*stored[::2])) < set(launches[1][1]) and set(at(*stored[1::2])) < set(launches[3][1])
+    assert launches[4][1:] == (at(output), [5, *struct.unpack("I", struct.pack("f", 2.5))])
 
     more = {"in_place": True, "borrow": lambda size: lent}
     output, launches = launched(driver, _experts.experts, x, ids, weights, *stored, 4, 16, **more)
-    assert output is x and launches[5][1] == at(x) and 0 < launches[1][1][1] - lent.data_ptr() < lent.nbytes
+    assert output is x and launches[4][1] == at(x) and 0 < launches[1][1][0] - lent.data_ptr() < lent.nbytes
     with pytest.raises(ops.Error, match="ids must be torch.int32"):
         ops.experts(x, ids.long(), weights, *stored, 4, 16)
+
+    many = empty(16385, 128), empty(16385, 2, dtype=torch.int32), torch.empty(16385, 2)
+    _, launches = launched(driver, ops.experts, *many, *stored, 4, 16)
+    assert [launch[0] for launch in launches[:4]] == ["route", "route", "quantise", "experts"]
+    assert launches[2][1][:2] == [*at(many[0]), launches[3][1][0]]
 
 
 def test_experts_take_logits_of_either_width_and_the_marks_of_padding(driver):
     x, stored, marks = empty(5, 128), (empty(4, 256, 128), empty(4, 128, 128)), empty(5, dtype=torch.bool)
     for logits, padding, given in [(torch.empty(5, 4), marks, 1), (empty(5, 4), None, 2)]:
         _, launches = launched(driver, _experts.experts, x, _experts.Logits(logits, 2, padding), None, *stored)
-        assert launches[0] == ("route", [*at(logits), 0, marks.data_ptr() * (padding is marks)], [given, 0, 5])
+        name, addresses, numbers = launches[0]
+        assert (name, numbers) == ("route", [given, 0, 5])
+        assert addresses[:3] == [*at(logits), 0, marks.data_ptr() * (padding is marks)]
     for logits, padding, words in [
         (empty(5, 3), None, "logits must be"),
         (empty(5, 4), marks[1:], "must have 5 bytes"),

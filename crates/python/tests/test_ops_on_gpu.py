@@ -1,5 +1,6 @@
 """The operators beside plain float32 torch. `pytest -k on_gpu` runs this on a machine with a GPU."""
 
+import functools
 import itertools
 import threading
 
@@ -88,6 +89,31 @@ def test_experts_from_logits_give_padding_nothing(dtype):
         assert not ours[padding].any()
 
 
+@pytest.mark.parametrize(
+    ("count", "top_k", "dtype", "wide"),
+    [(1000, 32, torch.float16, False), (130, 8, torch.bfloat16, False), (130, 8, torch.bfloat16, True)],
+)
+def test_of_equal_logits_the_lower_expert_wins_in_a_batch_of_any_size(count, top_k, dtype, wide):
+    gate_up, down = (torch.randn(shape, dtype=dtype) / 8 for shape in ((count, 128, 64), (count, 64, 64)))
+    for tokens in (1, 5, 33, 64, 65, 9000):
+        x, logits = torch.randn(tokens, 64, dtype=dtype), torch.randint(-40, 0, (tokens, count)) / 32
+        logits[1::2] += 1.2
+        logits[:, 3] = -torch.inf
+        logits = logits.to(torch.float32 if wide else dtype)
+        best, ids = (each[:, :top_k] for each in logits.float().sort(descending=True, stable=True))
+        ours = _experts.experts(x, _experts.Logits(logits, top_k), None, gate_up, down)
+        assert off(ours, plain_experts(x, ids, best.softmax(-1), gate_up.float(), down.float(), 0)) < 0.01
+
+
+def test_a_token_may_name_an_expert_twice_and_all_may_name_one():
+    gate_up, down = (torch.randn(shape, dtype=torch.bfloat16) / 8 for shape in ((8, 128, 64), (8, 64, 64)))
+    for tokens, count in itertools.product((3, 64, 9000), (1, 8)):
+        x, ids = torch.randn(tokens, 64, dtype=torch.bfloat16), torch.randint(count, (tokens, 8))
+        weights = torch.rand(tokens, 8)
+        right = plain_experts(x, ids, weights, gate_up.float(), down.float(), 0)
+        assert off(ops.experts(x, ids.int(), weights, gate_up, down), right) < 0.01
+
+
 def test_mxfp4_experts_with_biases_as_gpt_oss_has_them():
     sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -172,6 +198,16 @@ def test_linears_and_experts_never_read_a_stage_early(tokens):
     weights, ids = torch.rand(tokens, 128).topk(8)
     for stored in ((gate_up, down, up_scales, down_scales), (exact_up.bfloat16(), exact_down.bfloat16())):
         assert changed_outputs(ops.experts, tokens, 2048, ids.int(), weights, *stored) == 0
+
+
+@pytest.mark.parametrize("tokens", [16, 256])
+def test_4_bit_experts_never_read_a_stage_early(tokens):
+    def stored(n, k):
+        return ops.Stored(torch.randint(256, (128, n, k // 2)).byte(), torch.full((128, n, k // 32), 120).byte())
+
+    *packed, packing = ops.pack_experts(stored(1536, 2048), stored(2048, 768), torch.bfloat16)
+    (weights, ids), layer = torch.rand(tokens, 128).topk(8), functools.partial(ops.experts, packing=packing)
+    assert changed_outputs(layer, tokens, 2048, ids.int(), weights, *packed) == 0
 
 
 def test_in_a_graph_compiled_on_a_side_stream_and_on_a_new_thread():

@@ -1,7 +1,7 @@
 //! The kernels around the products: `kernels/moe/route.cu` and `kernels/moe/sum.cu`.
 
 use tiletune_launch::Source;
-use tiletune_launch::native::{Build, TYPES};
+use tiletune_launch::native::{Build, QUANTISER_OR_ELSE, Quantise, TYPES};
 use tiletune_space::Rejection;
 
 use crate::Layer;
@@ -24,14 +24,29 @@ pub fn supported(layer: &Layer) -> Result<(), Rejection> {
     Err(Rejection::new(reason))
 }
 
-pub fn route(layer: &Layer) -> (Source, Build) {
-    let build = Build::new("route", ROUTE_THREADS)
+const ROUTE: Source = Source::cuda(&[
+    TYPES,
+    QUANTISER_OR_ELSE,
+    "#endif\n",
+    include_str!("../../kernels/moe/choose.cuh"),
+    include_str!("../../kernels/moe/route.cu"),
+]);
+
+/// With a `quantise`, it can also quantise the layer's input.
+pub fn route(layer: &Layer, quantise: Option<Quantise>) -> (Source, Build) {
+    let mut build = quantise.map_or_else(|| Build::new("", 0).define_type("INPUT", layer.dtype), |own| own.build());
+    (build.symbol, build.threads) = ("route", ROUTE_THREADS);
+    let build = build
         .define("EXPERTS", layer.experts)
         .define("ALL_EXPERTS", layer.global_experts)
         .define("TOP_K", layer.top_k)
         .define("RENORMALISE", layer.renormalise)
-        .define_type("INPUT", layer.dtype);
-    (Source::cuda(&[TYPES, include_str!("../../kernels/moe/route.cu")]), build)
+        .define("MOST_CHUNKS", MOST_CHUNKS);
+    (ROUTE, build)
+}
+
+pub fn quantising_blocks(quantise: Quantise, tokens: u32) -> u32 {
+    quantise.threads(tokens).div_ceil(ROUTE_THREADS.into()) as u32
 }
 
 /// The tokens of one routing block. A warp takes a token at a time, and a second turn costs less than a second launch.

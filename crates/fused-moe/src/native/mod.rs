@@ -75,7 +75,7 @@ impl Native {
 
     /// The kernels that route before the products and add up after them. They have nothing to tune.
     pub fn other_kernels(&self) -> [(Source, Build); 2] {
-        [around::route(&self.layer), around::sum(&self.layer)]
+        [around::route(&self.layer, self.products[0].quantise()), around::sum(&self.layer)]
     }
 
     /// Whether its times include the quantising of the up product's output, since some tiles do that themselves.

@@ -1,7 +1,7 @@
 //! The whole layer for a Rust engine: prepared once, then launched on the engine's stream and memory.
 #![allow(unsafe_code, reason = "launches on a caller's pointers")]
 
-use tiletune_launch::native::{Loaded, Quantise, Quantiser, Runtime, Stream, Value, require, require_aligned};
+use tiletune_launch::native::{Loaded, Quantiser, Runtime, Stream, Value, require, require_aligned};
 use tiletune_launch::{Dtype, Error};
 use tiletune_space::NativeTile;
 use tiletune_tunecfg::{Catalog, Table};
@@ -16,7 +16,7 @@ const MOST_SLOTS: u64 = 1 << 24;
 const MOST_ELEMENTS: u64 = 1 << 36;
 /// `Step` in `kernels/moe/route.cu`.
 const CHOOSE: u32 = 1;
-const GROUP: u32 = 2;
+const SORT: u32 = 2;
 
 /// One layer's kernels for every batch size, loaded into the caller's CUDA context.
 ///
@@ -120,12 +120,9 @@ impl Prepared {
     /// Compiles and loads each tile of the layer's two tables in `tables`, or the default tiles where it has none.
     pub fn new(runtime: &Runtime, layer: Layer, tables: &Catalog) -> Result<Self, Error> {
         let native = Native::new(layer, runtime.gpu(), None, 0)?;
-        let (layer, [up, down]) = (&native.layer, &native.products);
+        let [up, down] = &native.products;
         let [route, sum] = native.other_kernels().map(|(source, build)| runtime.load(source, [build]));
-        let quantiser = |product: &Product| {
-            let prepare = || Quantise::new(layer.dtype, product.gemm.shape.k, product.scale_depth())?.prepare(runtime);
-            layer.weights.is_fp8().then(prepare).transpose()
-        };
+        let quantiser = |product: &Product| product.quantise().map(|own| own.prepare(runtime)).transpose();
         let load = |task: &Native| runtime.load_table(task, tables, |tile| task.own().build(tile));
         let (quantisers, kernels) = ([quantiser(up)?, quantiser(down)?], [load(&native)?, load(&native.down_file())?]);
         let is_tuned = runtime.has_table(&native, tables)? && runtime.has_table(&native.down_file(), tables)?;
@@ -159,11 +156,13 @@ impl Prepared {
         };
         let space = Workspace::at(operands.workspace, products, tokens);
 
-        let chunk = around::chunk(tokens);
-        for &steps in if chunk == tokens { &[CHOOSE | GROUP][..] } else { &[CHOOSE, GROUP] } {
+        let (chunk, follows_routing) = (around::chunk(tokens), products[0].follows_routing(tokens));
+        for &steps in if chunk == tokens { &[CHOOSE | SORT][..] } else { &[CHOOSE, SORT] } {
+            let quantise = products[0].quantise().filter(|_| follows_routing && steps & SORT != 0);
+            let blocks = tokens.div_ceil(chunk) + quantise.map_or(0, |own| around::quantising_blocks(own, tokens));
             let values = route_arguments(steps, &operands, chunk, &space, [&up.0, &down.0]);
             // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
-            unsafe { self.route.launch(stream, [tokens.div_ceil(chunk), 1, 1], values) }?;
+            unsafe { self.route.launch(stream, [blocks, 1, 1], values) }?;
         }
 
         let stages = [(up, operands.input, experts.gate_up), (down, space.outputs[0], experts.down)];
@@ -171,7 +170,8 @@ impl Prepared {
         for (index, ((tile, kernel), input, weights)) in stages.into_iter().enumerate() {
             let (product, [quantised, scales]) = (&products[index], space.quantised[index]);
             let written = fused.filter(|_| !product.down);
-            if let Some(quantiser) = self.quantisers[index].as_ref().filter(|_| !product.down || fused.is_none()) {
+            let is_quantised = if product.down { fused.is_some() } else { follows_routing };
+            if let Some(quantiser) = self.quantisers[index].as_ref().filter(|_| !is_quantised) {
                 let (rows, strides) = (product.input_rows(tokens), product.scale_strides(tokens));
                 // SAFETY: the input has these rows, and the workspace has room for them and their scales.
                 unsafe { quantiser.launch(stream, rows, input, quantised, scales, strides) }?;
@@ -242,7 +242,7 @@ fn route_arguments(
     chunk: u32,
     space: &Workspace,
     [up, down]: [&NativeTile; 2],
-) -> [Value<u64>; 16] {
+) -> [Value<u64>; 20] {
     // The first is `Given` in the kernel.
     let (given, source, weights) = match operands.routing {
         Routing::Chosen { ids, weights } => (0, ids, Some(weights)),
@@ -265,5 +265,9 @@ fn route_arguments(
         Value::Pointer(space.tiles[1]),
         Value::Int(down.cluster_rows()),
         Value::optional(operands.padding),
+        Value::Int(operands.tokens.div_ceil(chunk)),
+        Value::Pointer(operands.input),
+        Value::Pointer(space.quantised[0][0]),
+        Value::Pointer(space.quantised[0][1]),
     ]
 }

@@ -1,6 +1,6 @@
 //! The host's side of `kernels/moe/products.cu`: one of the two products.
 
-use tiletune_launch::native::{self, Build, Gemm, Value};
+use tiletune_launch::native::{self, Build, Gemm, Quantise, Value};
 use tiletune_launch::{Activation, Dtype, Source};
 use tiletune_space::{Estimate, GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 
@@ -13,6 +13,12 @@ pub const SOURCE: Source = Source::cuda(&[
     include_str!("../../kernels/moe/products.cu"),
     "#endif\n",
 ]);
+
+/// The routing kernel quantises an input of up to so many elements. On a larger one, the quantiser's own is faster.
+const MOST_ROUTED_ELEMENTS: u64 = 1 << 21;
+/// The down product's weights make way for its output if that takes no more than this part of L2. Beside more written
+/// lines, weights that are to leave first come slower.
+const KEPT_PART: u64 = 7;
 
 #[derive(Clone, Debug)]
 pub struct Product {
@@ -108,6 +114,18 @@ impl Product {
         self.gemm.shape.scale_block.map_or(self.gemm.shape.k, |[_, k]| k)
     }
 
+    /// What makes its input FP8, if its weights are.
+    pub fn quantise(&self) -> Option<Quantise> {
+        let quantise = || Quantise::new(self.layer.dtype, self.gemm.shape.k, self.scale_depth());
+        self.layer.weights.is_fp8().then(|| quantise().expect("the core takes only whole groups of 16-bit rows"))
+    }
+
+    /// Whether no quantiser runs between the routing and this product.
+    pub fn follows_routing(&self, tokens: u32) -> bool {
+        let is_small = u64::from(tokens) * u64::from(self.layer.hidden) <= MOST_ROUTED_ELEMENTS;
+        !self.down && (is_small || !self.layer.weights.is_fp8())
+    }
+
     /// From one input row's scale to the next row's, and from one block of K to the next. Gathered rows keep their
     /// scales together; sorted ones keep those of neighbours together.
     pub fn scale_strides(&self, tokens: u32) -> [u32; 2] {
@@ -115,7 +133,8 @@ impl Product {
     }
 
     /// The grid and the arguments.
-    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 15]) {
+    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 17]) {
+        let output_bytes = 2.0 * self.layer.local_slots(tokens) * f64::from(self.gemm.shape.n);
         let [row_stride, k_stride] = self.scale_strides(tokens);
         let values = [
             if self.down { self.gemm.input_map(tile, on.input, self.input_rows(tokens)) } else { Value::Int(0) },
@@ -133,6 +152,8 @@ impl Product {
             Value::optional(on.bias),
             Value::optional(on.output_scales),
             Value::Int(tokens * self.layer.top_k),
+            Value::Int(self.follows_routing(tokens).into()),
+            Value::Int((output_bytes as u64 <= self.gpu.l2_bytes / KEPT_PART).into()),
         ];
         ([self.gemm.shape.grid(tile, self.segments(tokens), &self.gpu), 1, 1], values)
     }

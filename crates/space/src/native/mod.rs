@@ -188,6 +188,11 @@ impl NativeGemm {
         [16, 24, 32, 48, 64].into_iter().find(fits).unwrap_or(side)
     }
 
+    /// `IS_THIN` in the kernel: a tile of 4-bit weights that takes `mma.sync` on Hopper too.
+    fn is_thin(&self, tile: &NativeTile) -> bool {
+        self.packing.is_some() && tile.path == NativePath::Wgmma && tile.block_m <= 32
+    }
+
     /// The bytes of weights in a stage.
     fn weight_bytes(&self, tile: &NativeTile) -> u32 {
         let plain = 128 * tile.block_n * self.weight_bits / self.input_bits;
@@ -229,7 +234,8 @@ impl NativeGemm {
         let sums = p / 64 / warpgroups * q / 2;
         let addressing = if hopper { 30 } else { 40 + 8 * (tile.block_m + tile.block_n) / threads };
         let partial = if self.scale_block.is_some() { self.product_width(tile) / 2 } else { 0 };
-        let unpacking = if self.packing.is_some() { 24 * p / 64 / warpgroups } else { 0 };
+        let each_slab = if self.is_thin(tile) { 12 } else { 24 };
+        let unpacking = if self.packing.is_some() { each_slab * p / 64 / warpgroups } else { 0 };
         let registers = sums + partial + unpacking + addressing;
         let available = match hopper && warpgroups == 2 && tile.blocks_per_sm == 1 {
             true => 224,
