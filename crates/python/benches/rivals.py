@@ -129,7 +129,7 @@ class Hooked(timer.Entrant):
         with side.in_force():
             for built, offer in native.copies(side, layer):
                 if scoring != "softmax":
-                    mock.patch.object(offer, "routed", list, create=True).start()
+                    mock.patch.object(offer, "routed", list).start()
                 offer.take(Gate([(1, float("inf"))]))
                 self.copies.append(built)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,25 @@ class Experts(Offer):
         """Those that make the same choices."""
         unchosen = torch.full((len(ids), self.shape.all_experts), -30.0, device=self.device, dtype=torch.float32)
         return unchosen.scatter(1, ids.long(), weights.log()).to(self.shape.dtype)
+
+    def routed(self) -> list[Routed]:
+        """Its router, if our routing kernel can stand in for that."""
+        return []
+
+    def hooks(self) -> list[Any]:
+        return super().hooks() + [(*each.hooked, each.hook) for each in self.routed()]
+
+    def difference(self, sizes: Sequence[int]) -> float:
+        return max([super().difference(sizes), *(each.difference(sizes) for each in self.routed())])
+
+
+class Routed(Offer):
+    """An expert layer from its logits. It is not raced: it saves a kernel wherever the layer itself is taken."""
+
+    experts: Experts
+
+    def inputs(self, tokens: int, turns: int) -> list[tuple[Any, ...]]:
+        return [(x, self.experts.logits(weights, ids)) for x, weights, ids, *_ in self.experts.inputs(tokens, turns)]
 
 
 def in_place(module: Any, shape: Shape, scales: Tensor | None) -> tuple[tuple[int, int, int], str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch import Tensor
 from .. import _experts
 from .._library import Error
 from . import sglang_routing
-from .experts import Experts, Shape, in_place
+from .experts import Experts, Routed, Shape, in_place
 from .offer import Function, Gate, Left, holders
 from .packed import Packed
 
@@ -90,15 +89,9 @@ class SglangExperts(Dispatched):
         scales = getattr(module, "w13_weight_scale_inv", getattr(module, "w13_weight_scale", None))
         super().__init__(module, shape, *in_place(module, shape, scales), hasattr(module, "w13_weight_bias"))
 
-    def routed(self) -> list[sglang_routing.Routed]:
+    def routed(self) -> list[Routed]:
         is_taken = self.router is not None and sglang_routing.is_plain(self.router, self.module)
-        return [sglang_routing.Routed(self.router, self)] if is_taken else []
-
-    def hooks(self) -> list[Any]:
-        return [hook for each in self.routed() for hook in each.hooks()] or super().hooks()
-
-    def difference(self, sizes: Sequence[int]) -> float:
-        return max([super().difference(sizes), *(each.difference(sizes) for each in self.routed())])
+        return [sglang_routing.SglangRouted(self.router, self)] if is_taken else []
 
     def native(self, batch: Any, stored: Any, config: Any) -> Tensor:
         for name, value in vars(stored).items():

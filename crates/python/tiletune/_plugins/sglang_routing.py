@@ -14,8 +14,8 @@ from sglang.srt.model_executor.runner_backend_utils.tc_piecewise_cuda_graph impo
 from sglang.srt.state_capturer.routed_experts import get_global_experts_capturer
 from torch import Tensor
 
-from .experts import Experts
-from .offer import Function, Gate, Offer
+from .experts import Experts, Routed
+from .offer import Function, Gate
 
 # These hand the router's choices straight to the experts. Another model may read them.
 BLOCKS = ("Qwen3MoeSparseMoeBlock", "MixtralMoE")
@@ -47,24 +47,19 @@ def is_unwatched(router: Any) -> bool:
     return is_alone and recorder.endswith("Noop") and get_global_experts_capturer() is None
 
 
-class Routed(Offer):
-    """An expert layer from its logits. It is not raced: it saves a kernel wherever the layer itself is taken.
-
-    The experts' hook then gets no ids and, in place of their weights, what calls the engine's router after all.
-    """
+class SglangRouted(Routed):
+    """The experts' hook gets no ids and, in place of their weights, what calls the engine's router after all."""
 
     def __init__(self, router: Any, experts: Experts) -> None:
-        self.router, self.experts = router, experts
-
-    def inputs(self, tokens: int, turns: int) -> list[tuple[Any, ...]]:
-        return [(x, self.experts.logits(weights, ids)) for x, weights, ids in self.experts.inputs(tokens, turns)]
+        self.router, self.experts, self.hooked = router, experts, (router, "forward")
 
     def run(self, *inputs: Any) -> Tensor:
         x, logits = inputs
         return self.experts.module(x, self.router(x, logits))
 
     def hooks(self) -> list[Any]:
-        return [(*self.experts.hooked, self.experts.hook), (self.router, "forward", self.hook)]
+        """Its own hook works only with that of the experts."""
+        return self.experts.hooks()
 
     def hook(self, engine: Function, gate: Gate) -> Function:
         def choose(hidden_states: Tensor, router_logits: Tensor, **rest: Any) -> Any:

@@ -16,7 +16,7 @@ from vllm.v1.worker.workspace import current_workspace_manager
 from .. import _experts
 from .._library import Error
 from . import vllm_routing
-from .experts import Experts, Shape, in_place
+from .experts import Experts, Routed, Shape, in_place
 from .offer import Function, Gate, Left
 from .packed import Packed
 
@@ -64,15 +64,9 @@ class Runner(Experts):
     @abc.abstractmethod
     def native(self, x: Tensor, ids: Tensor | _experts.Logits, weights: Tensor | None = None) -> Tensor: ...
 
-    def routed(self) -> list[vllm_routing.Routed]:
+    def routed(self) -> list[Routed]:
         is_taken = vllm_routing.is_plain(self.runner) and self.module.moe_config.hidden_dim == self.hidden
-        return [vllm_routing.Routed(self.runner, self, self.config, self.native)] if is_taken else []
-
-    def hooks(self) -> list[Any]:
-        return super().hooks() + [hook for each in self.routed() for hook in each.hooks()]
-
-    def difference(self, sizes: Sequence[int]) -> float:
-        return max([super().difference(sizes), *(each.difference(sizes) for each in self.routed())])
+        return [vllm_routing.VllmRouted(self.runner, self, self.config, self.native)] if is_taken else []
 
 
 class VllmExperts(Runner):

@@ -11,8 +11,8 @@ from vllm.forward_context import get_forward_context, set_forward_context
 
 from .._experts import Logits
 from .._library import Error
-from .experts import Experts
-from .offer import Function, Gate, Offer
+from .experts import Experts, Routed
+from .offer import Function, Gate
 
 
 def is_plain(runner: Any) -> bool:
@@ -28,15 +28,10 @@ def padding_of(tokens: int) -> Tensor | None:
     return None if marks is None else marks[:tokens]
 
 
-class Routed(Offer):
-    """An expert layer from its logits. It is not raced: it saves a kernel wherever the layer itself is taken."""
-
+class VllmRouted(Routed):
     def __init__(self, runner: Any, experts: Experts, config: Any, native: Callable[[Tensor, Logits], Tensor]) -> None:
         self.runner, self.experts, self.config, self.native = runner, experts, config, native
         self.hooked = runner, "_apply_quant_method"
-
-    def inputs(self, tokens: int, turns: int) -> list[tuple[Any, ...]]:
-        return [(x, self.experts.logits(weights, ids)) for x, weights, ids, *_ in self.experts.inputs(tokens, turns)]
 
     def run(self, *inputs: Any) -> Tensor:
         x, logits = inputs
