@@ -21,10 +21,13 @@ struct Mot : Product {
   const float* a_scales;
   int scale_stride;
 
+  // As in w8a8.cu.
+  static constexpr int STREAMED_ROWS = SHAPE_N <= 8192 ? 1024 : CLUSTER_M;
+
   DEVICE int vae_tiles() const { return cdiv(vae.count, CLUSTER_M); }
   DEVICE int row_tiles() const { return vae_tiles() + cdiv(text.count, CLUSTER_M); }
   DEVICE Segment segment(int tile) const { return tile < vae_tiles() ? Segment{0, 0, vae.count, 0} : Segment{1, 0, text.count, vae_tiles()}; }
-  DEVICE bool has_thin_tail() const { return text.count > 0 && text.count <= BLOCK_M; }
+  DEVICE int thin_rows() const { return text.count <= BLOCK_M ? text.count : 0; }
   DEVICE int input_row(const Segment& at, int token) const { return __ldg((at.group ? text.rows : vae.rows) + token); }
   DEVICE int output_row(const Segment& at, int token) const { return input_row(at, token); }
   DEVICE int mapped_rows() const { return text.count + vae.count; }

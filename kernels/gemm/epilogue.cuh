@@ -126,9 +126,12 @@ DEVICE void finish_pairs(const Problem& problem, const Tile& tile, int wave, con
   });
 }
 
-DEVICE void stage_sixteen(int wave, int first, const u32 (&pairs)[4]) {
-  const u32 to = staged_at(first_p_row(wave) + threadIdx.x % 16, first / 8 + threadIdx.x % 32 / 16);
+DEVICE void store_blocks(u32 to, const u32 (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]));
+}
+
+DEVICE void stage_sixteen(int wave, int first, const u32 (&pairs)[4]) {
+  store_blocks(staged_at(first_p_row(wave) + threadIdx.x % 16, first / 8 + threadIdx.x % 32 / 16), pairs);
 }
 
 #if STAGED_COLUMNS

@@ -38,10 +38,11 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
   Reader at;
   Outbox outbox = {memory, warpgroup};
   Walk walk(problem);
+  const bool is_lone = STORES_LONE_TILE && walk.is_last();
   await_earlier_kernels();
   for (; walk.goes_on(); walk.advance()) {
     float sums[WAVES][SUMS] = {};
-    await_stage(memory, at);
+    await_stage(memory, at, GATHER && BLOCK_SCALED);
     Tile tile = straightened(skewed(problem, walk.directed(posted_tile(memory, walk.turn))));
     problem.expect(tile);
     const int tokens = uniform(tile.tokens), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
@@ -56,11 +57,20 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
       tile.k_begin = tile.k_end, tile.k_end = K_TILES;
     }
     // Reading the tile again spares the main loop its registers.
+    if constexpr (STORES_LONE_TILE)
+      if (is_lone && !is_scattered(posted_tile(memory, 0))) return store_lone_tile(problem, posted_tile(memory, 0), warpgroup, sums);
     outbox.send([&] {
       if (SPLIT_K == 1 || gather_sums(memory, sums)) outbox.finish(problem, posted_tile(memory, walk.turn), sums);
     });
   }
   if (HOLDS && walk.turn > 0) outbox.send_held();
+}
+
+template <class Problem>
+DEVICE void finish_tiles(const Problem& problem, Shared& memory) {
+  if (OUTPUT_MAP && (STAGED_COLUMNS || STORES_LONE_TILE) && elected()) prefetch_map(problem.output_map);
+  if constexpr (HAS_REMNANT) multiply_remnant(problem, memory);
+  if constexpr (STAGED_COLUMNS) store_tiles(problem, memory);
 }
 
 DEVICE void init_barriers(Shared& memory) {
@@ -88,7 +98,7 @@ DEVICE void gemm(const Problem& problem) {
   if constexpr (CLUSTER > 1) cluster_sync();
   else __syncthreads();
   if (!problem.is_settled()) {
-    if (Problem::FORESEEN && !SWAP && warp == 0 && elected()) prefetch_weights(problem);
+    if (warp == 0 && elected()) prefetch_weights(problem);
     await_earlier_kernels();
     problem.survey();
   } else if (problem.admits_early() && other != 0) {
@@ -100,7 +110,7 @@ DEVICE void gemm(const Problem& problem) {
     if (other == 0) load_weights(problem, memory);
     else if (other <= INPUT_WARPS) load_input(problem, memory, other - 1);
     else if (HAS_SCALE_WARP && other == 2) load_scales(problem, memory);
-    else if (STAGED_COLUMNS && other == 3) store_tiles(problem, memory);
+    else if (other == 3) finish_tiles(problem, memory);
   } else {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MATH_REGISTERS));
     compute_tiles(problem, memory, warp / 4);

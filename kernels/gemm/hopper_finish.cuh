@@ -7,7 +7,7 @@ constexpr bool HOLDS = OUTPUT_MAP && !SWAP && !BLOCK_SCALED && MOVES_REGISTERS &
 struct Outbox {
   Shared& memory;
   int warpgroup;
-  u32 parity = 0;
+  u32 parity = HAS_REMNANT && !HAS_SPARE_RING;  // The first tile then waits for the remnant to leave.
   u32 held[WAVES][HOLDS ? STAGED_COLUMNS / 16 : 1][4] = {};
 
   // `fill` may write the staged columns.
@@ -47,3 +47,31 @@ struct Outbox {
     __syncwarp();  // Or ptxas thinks that the main loop may diverge.
   }
 };
+
+// After a block's only tile, the stages are free. So a tile that has no room to be staged in puts its boxes there, and each
+// leaves as soon as it is written. Its rows are a run.
+constexpr bool STORES_LONE_TILE = IS_LARGE_RUN && !STAGED_COLUMNS && STAGES * (BLOCK_M + BLOCK_N) >= BLOCK_M * BLOCK_N / 64;
+
+template <class Problem>
+DEVICE void store_lone_tile(const Problem& problem, const Tile& tile, int warpgroup, const float (&sums)[WAVES][SUMS]) {
+  constexpr int BOXED = TILE_COLUMNS / 64 * 64;
+  const int lane = threadIdx.x % 32;
+  asm volatile("bar.sync 1, %0;" ::"n"(32 * MATH_WARPS) : "memory");
+  UNROLL for (int wave = 0; wave < WAVES; wave++) {
+    const int slab = 64 * (WARPGROUPS * wave + warpgroup);
+    u8* const start = (u8*)problem.output + (u64)(tile.run + first_p_row(wave) + lane / 4) * (2 * SHAPE_N);
+    finish_pairs(problem, tile, wave, sums[wave], [&](int first, const u32 (&pairs)[4]) {
+      if (first >= BOXED) {
+        UNROLL for (int i = 0; i < 2; i++) store_sixteen({start + 8 * i * (2 * SHAPE_N), true}, tile.column + first, pairs[i], pairs[2 + i]);
+        return;
+      }
+      const u32 box = shared_address(&block_memory()) + first / 64 * BLOCK_M * 128;
+      store_blocks(box + swizzled<128>(first_p_row(wave) + lane % 16, first % 64 / 8 + lane / 16), pairs);
+      if (first % 64 < 48) return;
+      fence_shared();
+      asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
+      if (uniform(threadIdx.x / 32 % 4) == first / 64 && elected()) tma_store(problem.output_map, tile.column + first - 48, tile.run + slab, box + slab * 128);
+    });
+  }
+  await_stores_read();
+}

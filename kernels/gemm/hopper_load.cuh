@@ -10,7 +10,7 @@
 
 // Two math warpgroups with large tiles need the registers that the loading one can spare.
 constexpr bool MOVES_REGISTERS = WARPGROUPS == 2 && BLOCKS_PER_SM == 1;
-constexpr int INPUT_WARPS = GATHER ? least(cdiv(BLOCK_M, 8), STAGED_COLUMNS ? 2 : 3) : 1, INPUT_THREADS = 32 * INPUT_WARPS;
+constexpr int INPUT_WARPS = GATHER ? least(cdiv(BLOCK_M, 8), STAGED_COLUMNS || HAS_REMNANT ? 2 : 3) : 1, INPUT_THREADS = 32 * INPUT_WARPS;
 constexpr bool HAS_SCALE_WARP = BLOCK_SCALED && !GATHER;
 // Copying each token's scale on its own takes a tenth of a large tile's speed.
 constexpr bool BULK_SCALES = HAS_SCALE_WARP && !SWAP;
@@ -93,18 +93,27 @@ DEVICE void start_weights(const Problem& problem, const Tile& tile, Shared& memo
   }
 }
 
-// Weights that the kernel ahead may still write can come as far as L2. More than two stages, or any for the small batches
-// of a swapped tile, only hold up the real copies.
 template <class Problem>
-DEVICE void prefetch_weights(const Problem& problem) {
-  const Deal deal(problem);
-  if (!deal.goes_on()) return;
-  const Tile tile = tile_at(problem, deal.index);
-  const int end = min(tile.k_begin + 2, tile.k_end);
+DEVICE void prefetch_stages(const Problem& problem, const Tile& tile, int stages) {
+  const int end = min(tile.k_begin + stages, tile.k_end);
   _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < end; k_tile++)
     UNROLL for (int box = 0; box < BOXES; box++)
       if (PAIR != SHARE_WEIGHTS || tile.apart || box == cluster_rank())
         tma_prefetch(problem.map_of(tile.segment), k_tile * BLOCK_K, row_of_box(tile, box), problem.matrix_of(tile.segment));
+}
+
+// Weights that the kernel ahead may still write can come as far as L2. Of a known tile, more than two stages, or any for
+// the small batches of a swapped one, only hold up the real copies. A guess is that every matrix has one row tile.
+template <class Problem>
+DEVICE void prefetch_weights(const Problem& problem) {
+  if constexpr (Problem::FORESEEN && !SWAP) {
+    const Deal deal(problem);
+    if (deal.goes_on()) prefetch_stages(problem, tile_at(problem, deal.index), 2);
+  } else if (!PACKED && SPLIT_K == 1 && problem.guesses()) {
+    constexpr int SM_ROWS = BLOCKS_PER_SM * (PAIR == SHARE_WEIGHTS ? BLOCK_N / 2 : BLOCK_N), GUESSED_ROWS = 384;
+    const int index = blockIdx.x / CLUSTER;
+    prefetch_stages(problem, {{index / COLUMN_TILES}, 0, 0, index % COLUMN_TILES * CLUSTER_COLUMNS, 0, K_TILES}, GUESSED_ROWS / SM_ROWS);
+  }
 }
 
 // With settled weights, this is the warp that holds the next kernel back until all of this one's are on their way.

@@ -33,9 +33,9 @@ struct Operands {
   DEVICE u32 slab(int wave) const { return p + wave * WARPGROUPS * 64 * 8; }
 };
 
-DEVICE void await_stage(Shared& memory, const Cursor& at) {
+DEVICE void await_stage(Shared& memory, const Cursor& at, bool is_gathered = GATHER) {
   barrier_wait(memory.full[at.stage], at.parity);
-  if constexpr (GATHER) fence_shared();
+  if (is_gathered) fence_shared();
 }
 
 // While one warpgroup scales its sums, the other has the tensor cores. Nothing else may come between a warpgroup's
@@ -108,10 +108,11 @@ DEVICE void multiply_long(const Tile& tile, Shared& memory, int warpgroup, Reade
 template <int ACTIVE, int WIDTH>
 DEVICE void multiply_plain(const Tile& tile, Shared& memory, int warpgroup, Reader& at, float (&sums)[WAVES][SUMS]) {
   constexpr int BATCH = PACKED ? 2 : 4;  // With batches of one step, ptxas serialises the products.
+  const bool is_gathered = OUTPUT_MAP ? is_scattered(tile) : GATHER;
   int previous = -1;
   _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
     const Operands on(memory, at.stage, warpgroup);
-    await_stage(memory, at);
+    await_stage(memory, at, is_gathered);
 #if UNPACKS
     Slab slabs[ACTIVE];
     UNROLL for (int wave = 0; wave < ACTIVE; wave++) slabs[wave] = slab_in(memory, at.stage, wave, k_tile);
@@ -163,7 +164,7 @@ DEVICE void multiply_thin(const Tile& tile, Shared& memory, Reader& at, float (&
   }
 }
 
-// Multiplies the first ACTIVE waves of a tile, whose first stage is full. The other waves have no tokens.
+// Multiplies the first ACTIVE waves of a tile, whose first stage is full and, if it has block scales, fenced. The other waves have no tokens.
 template <int ACTIVE, int WIDTH = Q_ROWS>
 DEVICE void multiply(const Tile& tile, Shared& memory, int warpgroup, Reader& at, float (&sums)[WAVES][SUMS]) {
   if constexpr (ACTIVE == 0) {

@@ -117,6 +117,9 @@ DEVICE void bulk_store(u8* to, u32 from, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes) : "memory");
 }
 
+// Waits until this thread's bulk stores have left shared memory.
+DEVICE void await_stores_read() { asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
 // Brings a box into L2. If a running kernel then writes there, later copies still see what it wrote.
 DEVICE void tma_prefetch(const TensorMap* map, int k, int row, int matrix) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(map), "r"(k), "r"(row), "r"(matrix));

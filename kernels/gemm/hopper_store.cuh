@@ -58,7 +58,6 @@ DEVICE void store_scattered(const Problem& problem, const Tile& tile, Shared& me
 template <class Problem>
 DEVICE void store_tiles(const Problem& problem, Shared& memory) {
   await_earlier_kernels();
-  if (OUTPUT_MAP && elected()) prefetch_map(problem.output_map);
   u32 parity = 0;
   for (Walk walk(problem); walk.goes_on();) {
     const Tile tile = tile_at(problem, walk.index);
@@ -67,7 +66,7 @@ DEVICE void store_tiles(const Problem& problem, Shared& memory) {
     UNROLL for (int round = 0; round < 1 + HOLDS; round++, parity ^= 1) {
       if constexpr (OUTPUT_MAP) store_boxes(problem, tile, turn, round ? 0 : TILE_COLUMNS - STAGED_COLUMNS, memory, parity, walk.goes_on());
       else store_scattered(problem, tile, memory, parity, walk.goes_on());
-      asm volatile("cp.async.bulk.commit_group;\n cp.async.bulk.wait_group.read 0;" ::: "memory");
+      await_stores_read();
       __syncwarp();
       if (threadIdx.x % 32 == 0) barrier_arrive(memory.drained);
     }

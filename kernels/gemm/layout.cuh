@@ -82,6 +82,11 @@ struct Shared {
 static_assert(!OUTPUT_MAP || STAGED_COLUMNS % 64 == 0 && STAGE_WEIGHT_BYTES % 1024 == 0, "boxes start where the swizzle does");
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's count of shared memory is too low");
 
+// The host gives a large tile of gathered runs all the shared memory that a block can have, for remnant.cuh.
+constexpr int SPARE_BYTES = SHARED_BYTES - sizeof(Shared);
+constexpr bool HAS_SPARE_RING = SPARE_BYTES >= 14 << 10;
+constexpr bool HAS_REMNANT = IS_LARGE_RUN && INPUT != FP8 && SHAPE_K % BLOCK_K == 0 && SHAPE_N >= 32 && (HAS_SPARE_RING || STAGED_COLUMNS);
+
 DEVICE Shared& block_memory() {
   extern __shared__ __align__(1024) u8 memory[];
   return *(Shared*)memory;

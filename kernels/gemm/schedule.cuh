@@ -64,6 +64,9 @@ struct Product {
   // Whether the tiles follow from the launch's arguments alone, and so are known before earlier kernels end.
   static constexpr bool FORESEEN = true;
 
+  // If they do not: whether memory is idle meanwhile, so that a guess at the first tile's weights costs nothing.
+  DEVICE bool guesses() const { return false; }
+
   // Whether no running kernel writes the weights, or what the tiles follow from. The weights then load without waiting.
   DEVICE bool is_settled() const { return false; }
   // Whether the next kernel may start before those ahead of this one have ended.
@@ -75,9 +78,9 @@ struct Product {
 
   DEVICE int row_tiles() const { return cdiv(rows, CLUSTER_M); }
   DEVICE Segment segment(int row_tile) const { return {0, 0, rows, 0}; }
-  // Whether the last row tile is a segment of its own with at most BLOCK_M tokens. A pair that shares weights would have
-  // an idle block there, so each of the two takes a column tile instead.
-  DEVICE bool has_thin_tail() const { return false; }
+  // The tokens of the last row tile, if it is a segment of its own with at most BLOCK_M of them: a thin tail. A pair that
+  // shares weights would have an idle block there, so each of the two takes a column tile instead.
+  DEVICE int thin_rows() const { return 0; }
   DEVICE int input_row(const Segment& segment, int token) const { return segment.first_row + token; }
   DEVICE int output_row(const Segment& segment, int token) const { return segment.first_row + token; }
   // For gathered input: the rows that `input_map` covers, if there is one.
@@ -147,7 +150,7 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
   const int column_tile = Problem::FORESEEN && own / band_tiles % 2 ? COLUMN_TILES - 1 - within / height : within / height;
   tile.column = column_tile * CLUSTER_COLUMNS + (PAIR == SHARE_INPUT ? rank * TILE_COLUMNS : 0);
   if (tile.is_half) tile.column += half % 2 * TILE_COLUMNS / 2;
-  tile.apart = PAIR == SHARE_WEIGHTS && problem.has_thin_tail() && index / COLUMN_TILES == problem.row_tiles() - 1;
+  tile.apart = PAIR == SHARE_WEIGHTS && problem.thin_rows() > 0 && index / COLUMN_TILES == problem.row_tiles() - 1;
   if (tile.apart) {
     tile.column = (2 * own + rank) * TILE_COLUMNS;
     tile.token = 0;
@@ -158,23 +161,33 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
 }
 
 // A thin tile does little but wait for its weights. So many of them take less time than a full tile and one more.
-constexpr int THIN_TURNS = cdiv(BLOCK_M * BLOCK_N, 20480);
+constexpr int THIN_TURNS = cdiv(BLOCK_M * BLOCK_N, 20480), THIN_COLUMNS = CLUSTER * TILE_COLUMNS;
 
 // Blocks stay and take tile after tile, in turn. With a split along K, the grid has a cluster for every tile. The thin
-// tiles all go to the clusters that the last wave of full ones leaves idle, if those can manage in THIN_TURNS.
+// tiles all go to the clusters that the last wave of full ones leaves idle, if those can manage in THIN_TURNS. For a
+// tail of very few tokens they take one each, if what that leaves is little enough for a remnant.
 struct Deal {
-  int index = blockIdx.x / CLUSTER, count, full;
+  int index = blockIdx.x / CLUSTER, count, full, idle;
 
   template <class Problem>
   DEVICE Deal(const Problem& problem)
-      : full((problem.row_tiles() - problem.has_thin_tail()) * COLUMN_TILES + halved_tiles(problem)) {
-    count = full + problem.has_thin_tail() * cdiv(COLUMN_TILES, CLUSTER_M / BLOCK_M);
+      : full((problem.row_tiles() - (problem.thin_rows() > 0)) * COLUMN_TILES + halved_tiles(problem)) {
+    const int rows = problem.thin_rows();
+    count = full + (rows > 0) * cdiv(COLUMN_TILES, CLUSTER_M / BLOCK_M);
+    idle = clusters() - full % clusters();
+    const int spare = idle < clusters() ? idle : 0, most_share = rows <= 2 ? 32 : 20;
+    if (HAS_REMNANT && rows <= 4 && SHAPE_N - spare * THIN_COLUMNS <= most_share * (int)gridDim.x) count = min(count, full + spare);
   }
 
   DEVICE bool goes_on() const { return index < count; }
 
+  DEVICE bool is_last() const {
+    Deal next = *this;
+    next.advance();
+    return !next.goes_on();
+  }
+
   DEVICE void advance() {
-    const int idle = clusters() - full % clusters();
     if (count == full || count > full + THIN_TURNS * idle || index + clusters() < full + idle) index += clusters();
     else index = index < full ? count : index + idle;
   }

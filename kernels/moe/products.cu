@@ -25,7 +25,7 @@ struct Experts : Product {
   const int4* tiles;
   const u32* slots;
   const u16* biases;
-  bool follows_routing, keeps_output;
+  bool follows_routing, keeps_output, has_idle_start;
 
   // Several experts gather each token. Narrow ones have so few tiles that two pairs read their weights at much the same time.
   static constexpr int STREAMED_ROWS = GATHER && PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
@@ -34,14 +34,31 @@ struct Experts : Product {
   // The routing has ended if another kernel comes between: the quantiser, or the up product.
   DEVICE bool is_settled() const { return !GATHER || INPUT == FP8 && !follows_routing; }
   DEVICE u32* claim_counter() const { return (u32*)&tiles->y; }
-  DEVICE int row_tiles() const { return load_fresh(tiles); }
+  DEVICE bool guesses() const { return has_idle_start; }
+
+  // The count of tiles, the first tile's segment and its slots each wait for the one before. So one warp brings them all to
+  // L1 at once, where they can be read by a kernel that has waited for the routing.
+  DEVICE void survey() const {
+    const u32* slot = slots + min(8 * (int)threadIdx.x - 8, output_rows - 1);
+    if (GATHER && threadIdx.x < 32) listed(threadIdx.x ? (const void*)slot : tiles + 1 + blockIdx.x / CLUSTER / COLUMN_TILES);
+  }
+  DEVICE u32 listed(const void* word) const {
+    if (is_settled()) return load_fresh(word);
+    u32 value;
+    asm volatile("ld.global.ca.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+    return value;
+  }
+  DEVICE int row_tiles() const { return listed(tiles); }
   DEVICE Segment segment(int row_tile) const {
+#define LOAD_SEGMENT(CACHE)                                                                                                           \
+  asm volatile("ld.global." CACHE ".v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(at.group), "=r"(at.first_row), "=r"(at.rows), "=r"(at.first_tile) \
+               : "l"(tiles + 1 + row_tile) : "memory")
     Segment at;
-    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(at.group), "=r"(at.first_row), "=r"(at.rows), "=r"(at.first_tile)
-                 : "l"(tiles + 1 + row_tile) : "memory");
+    if (is_settled()) LOAD_SEGMENT("cg");
+    else LOAD_SEGMENT("ca");
     return at;
   }
-  DEVICE int input_row(const Segment& at, int token) const { return GATHER ? load_fresh(slots + at.first_row + token) / TOP_K : at.first_row + token; }
+  DEVICE int input_row(const Segment& at, int token) const { return GATHER ? listed(slots + at.first_row + token) / TOP_K : at.first_row + token; }
   DEVICE int output_row(const Segment& at, int token) const { return GATHER ? at.first_row + token : slots[at.first_row + token]; }
 
   DEVICE float token_factor(const Segment& at, int token) const {
@@ -73,8 +90,8 @@ struct Experts : Product {
 GEMM_KERNEL experts(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map, const u8* input,
                     const u8* weights, const float* input_scales, const float* weight_scales, int scale_row_stride,
                     int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const u16* biases,
-                    float* output_scales, int output_rows, u32 follows_routing, u32 keeps_output) {
+                    float* output_scales, int output_rows, u32 follows_routing, u32 keeps_output, u32 has_idle_start) {
   gemm(Experts{{&input_map, &weight_map, input, weights, input_scales, weight_scales, scale_row_stride, scale_k_stride, output, 0, group_m,
                 output_scales, output_rows},
-               tiles, slots, biases, follows_routing != 0, keeps_output != 0});
+               tiles, slots, biases, follows_routing != 0, keeps_output != 0, has_idle_start != 0});
 }

@@ -25,6 +25,7 @@ pub const GEMM_CORE: &str = concat!(
     include_str!("../kernels/gemm/hopper_load.cuh"),
     include_str!("../kernels/gemm/hopper_finish.cuh"),
     include_str!("../kernels/gemm/hopper_store.cuh"),
+    include_str!("../kernels/gemm/remnant.cuh"),
     include_str!("../kernels/gemm/hopper_multiply.cuh"),
     include_str!("../kernels/gemm/hopper.cuh"),
     "#else\n",
@@ -98,6 +99,7 @@ impl Gemm {
             ("UNPACKS", shape.packing.is_some().into()),
             ("QUANTISES", shape.tile_quantises(tile).into()),
             ("OUTPUT_MAP", shape.has_output_map.into()),
+            ("IS_LARGE_RUN", shape.is_large_run(tile).into()),
             ("GATED", shape.gated.into()),
             ("GATHER", shape.gathers.into()),
             ("SCALE_N", scale_n),
@@ -146,7 +148,9 @@ impl Gemm {
     pub fn output_map<P>(&self, tile: &NativeTile, gpu: &GpuLimits, data: P, rows: u32) -> Value<P> {
         let (shape, box_rows) = ([1, rows, self.shape.n], if tile.swap { 8 } else { 64 });
         match self.shape.block(tile, gpu) {
-            Ok(block) if block.staged_columns > 0 => Value::Map { data, element_bytes: 2, shape, box_rows },
+            Ok(block) if block.staged_columns > 0 || self.shape.is_large_run(tile) => {
+                Value::Map { data, element_bytes: 2, shape, box_rows }
+            }
             _ => Value::Int(0),
         }
     }

@@ -172,6 +172,17 @@ def test_a_mot_layer(stored):
         assert off(ops.mot_linear(x, *rows, *weights, *biases, *scales), right) < (0.035 if stored == FP8 else 0.005)
 
 
+@pytest.mark.parametrize("n", [3584, 4608])
+@pytest.mark.parametrize("images, texts", [(1, 1), (1, 2), (1, 3), (2, 1), (2, 3), (2, 4), (2, 5)])
+def test_a_few_text_rows_beside_whole_images(n, images, texts):
+    x = torch.randn(texts + 1024 * images, 3584, dtype=torch.bfloat16)
+    weights, biases = torch.randn(2, n, 3584, dtype=x.dtype) / 64, torch.randn(2, n, dtype=x.dtype)
+    rows = torch.arange(texts).flip(0), torch.arange(texts, len(x))
+    output = ops.mot_linear(x, *rows, *weights, *biases)
+    for own, weight, bias in zip(rows, weights, biases):
+        assert off(output[own], x[own].float() @ weight.float().T + bias) < 0.003
+
+
 def changed_outputs(layer, tokens, width, *operands):
     """Of 400 calls, how many differ from the first on their input. Two inputs alternate, so that stale data shows."""
     inputs = torch.randn(2, tokens, width, dtype=torch.bfloat16)

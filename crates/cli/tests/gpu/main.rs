@@ -86,19 +86,22 @@ macro_rules! define_native {
 }
 for_each_native_case!(define_native);
 
-/// Half tiles, long products and held halves take several waves of just such tiles, which chance seldom draws.
+/// Half tiles, long products, held halves and remnants take full waves of just such tiles, which chance seldom draws.
 #[test]
 #[ignore = "needs an H100"]
 fn the_paths_of_large_tiles_are_right_at_ragged_sizes() {
     use Cluster::{Alone, SharedInput, SharedWeights};
     let w8a8 = [(128, 256, SharedWeights), (64, 256, SharedWeights), (128, 192, SharedWeights), (128, 144, Alone)];
     let mot = [(128, 256, SharedWeights), (256, 128, SharedInput), (128, 224, Alone)];
+    let remnants = [(128, 224, SharedWeights), (256, 144, SharedWeights), (128, 192, Alone), (128, 224, SharedInput)];
     for (arguments, tiles) in [
         ("w8a8-block --shape 4360x1008 --batch-size 1000,1099,2050,2301", &w8a8[..]),
         ("w8a8-block --shape 4352x512 --block-k 64 --out-dtype float32 --batch-size 1099", &w8a8[..1]),
         ("w8a8-block --shape 4352x1024 --block-k 256 --batch-size 1099,2301", &w8a8[..3]),
         ("mot --model BAGEL-7B-MoT --tp-size 2 --vae-chunk-size 700 --batch-size 1,7", &mot[..]),
-        ("mot --shape 2312x1040 --dtype fp8_w8a8 --batch-size 3,5", &mot[..]),
+        ("mot --shape 2312x1040 --dtype fp8_w8a8 --batch-size 1,3,5", &mot[..]),
+        ("mot --model BAGEL-7B-MoT --batch-size 1,2", &remnants[..2]),
+        ("mot --shape 3496x1088 --dtype fp16 --vae-chunk-size 1000 --batch-size 1,2", &remnants[..]),
     ] {
         for (&(block_m, block_n, cluster), async_store) in tiles.iter().flat_map(|tile| [(tile, false), (tile, true)]) {
             let (folder, mut tile) = (tempfile::tempdir().unwrap(), NativeTile::new(block_m, block_n));

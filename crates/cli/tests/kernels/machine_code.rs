@@ -66,6 +66,10 @@ fn check(toolchain: &Toolchain, kernel: &impl Kernel<Config = NativeTile>, size:
     assert!(!listing.contains(".A0TR"), "in {build:?}");
     let code = instructions(&listing);
     assert!(code.len() > 500);
+    // A descriptor takes an even register and the next. A copy with a cache hint can get an odd one, and is then illegal.
+    let descriptors =
+        code.iter().filter_map(|(text, _)| text.split_once(" desc[UR")?.1.split(']').next()?.parse().ok());
+    assert!(descriptors.into_iter().all(|register: u32| register.is_multiple_of(2)), "in {build:?}");
     assert_eq!(early_readers(&code), [""; 0], "in {build:?}");
 }
 
@@ -88,6 +92,7 @@ fn products_run_together_from_uniform_registers_and_no_zero_is_read_too_soon() {
     check(toolchain, &w8a8.gated().unwrap(), 256, tile(128, 256, false, Cluster::Alone));
     let mot = tiletune_mot::Native::new(tiletune_mot::Mot::new(512, 2048), gpu, None).unwrap();
     check(toolchain, &mot, 1026, tile(128, 256, false, Cluster::Alone));
+    check(toolchain, &mot, 1026, tile(256, 144, false, Cluster::SharedWeights));
     let int4 = |group| Weights::Grouped { bits: 4, group, zero_points: false };
     for (weights, block_m) in
         [(Weights::Mxfp4, 128), (int4(32), 128), (int4(128), 96), (Weights::Fp8(Scaling::Channel), 96)]

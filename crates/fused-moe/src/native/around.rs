@@ -4,10 +4,14 @@ use tiletune_launch::Source;
 use tiletune_launch::native::{Build, QUANTISER_OR_ELSE, Quantise, TYPES};
 use tiletune_space::Rejection;
 
+use super::product::{KEPT_PART, Product};
 use crate::Layer;
 
 const ROUTE_THREADS: u32 = 1024;
-const SUM_THREADS: u32 = 256;
+const SUM_THREADS: u32 = 64;
+/// If the down product's output is kept in L2 and takes this part of it or more, the sum drops it from there. Beside so
+/// many written lines, weights come slower.
+const DISCARDED_PART: f64 = 0.1;
 /// Every routing block reads the counts of all the others, so there are few.
 pub const MOST_CHUNKS: u32 = 64;
 
@@ -62,4 +66,10 @@ pub fn sum(layer: &Layer) -> (Source, Build) {
 
 pub fn sum_blocks(layer: &Layer, tokens: u32) -> u32 {
     (u64::from(tokens) * u64::from(layer.hidden / 8)).div_ceil(SUM_THREADS.into()) as u32
+}
+
+/// `partial` is the address of the down product's output.
+pub fn sum_discards(down: &Product, tokens: u32, partial: u64) -> bool {
+    let has_whole_lines = partial.is_multiple_of(128) && down.layer.hidden.is_multiple_of(64);
+    has_whole_lines && (DISCARDED_PART..=KEPT_PART).contains(&down.output_part_of_l2(tokens))
 }

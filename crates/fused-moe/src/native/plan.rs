@@ -76,6 +76,7 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
         output_scales: to.scales.as_ref(),
         tiles: &tiles,
         slots: &slots,
+        is_routed: false,
     };
     let (grid, values) = product.launch(tile, tokens, buffers);
     let call = Call::native(product.build(tile).expect("the space admitted the tile"), grid, values);

@@ -186,6 +186,7 @@ impl Prepared {
                 output_scales: written.map(|[_, scales]| scales),
                 tiles: space.tiles[index],
                 slots: space.slots,
+                is_routed: true,
             };
             let (grid, values) = product.launch(tile, tokens, buffers);
             // SAFETY: as for the routing, which has listed only this batch's slots and this rank's experts.
@@ -194,7 +195,8 @@ impl Prepared {
 
         let [partial, ids, weights, output] =
             [space.outputs[1], space.ids, space.weights, operands.output].map(Value::Pointer);
-        let values = [partial, ids, weights, output, Value::Int(tokens), Value::float(operands.factor)];
+        let discards = Value::Int(around::sum_discards(&products[1], tokens, space.outputs[1]).into());
+        let values = [partial, ids, weights, output, Value::Int(tokens), Value::float(operands.factor), discards];
         // SAFETY: as for the routing.
         unsafe { self.sum.launch(stream, [around::sum_blocks(layer, tokens), 1, 1], values) }
     }

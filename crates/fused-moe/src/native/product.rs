@@ -16,9 +16,8 @@ pub const SOURCE: Source = Source::cuda(&[
 
 /// The routing kernel quantises an input of up to so many elements. On a larger one, the quantiser's own is faster.
 const MOST_ROUTED_ELEMENTS: u64 = 1 << 21;
-/// The down product's weights make way for its output if that takes no more than this part of L2. Beside more written
-/// lines, weights that are to leave first come slower.
-const KEPT_PART: u64 = 7;
+/// The down product's weights make way for its output if that takes no more than this part of L2.
+pub const KEPT_PART: f64 = 0.66;
 
 #[derive(Clone, Debug)]
 pub struct Product {
@@ -40,6 +39,8 @@ pub struct Buffers<P> {
     pub output_scales: Option<P>,
     pub tiles: P,
     pub slots: P,
+    /// Whether the routing runs ahead of the products, as it does everywhere but in the tuner.
+    pub is_routed: bool,
 }
 
 impl Product {
@@ -132,9 +133,12 @@ impl Product {
         if self.down { [1, self.input_rows(tokens)] } else { [self.gemm.shape.k.div_ceil(self.scale_depth()), 1] }
     }
 
+    pub fn output_part_of_l2(&self, tokens: u32) -> f64 {
+        2.0 * self.layer.local_slots(tokens) * f64::from(self.gemm.shape.n) / self.gpu.l2_bytes as f64
+    }
+
     /// The grid and the arguments.
-    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 17]) {
-        let output_bytes = 2.0 * self.layer.local_slots(tokens) * f64::from(self.gemm.shape.n);
+    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 18]) {
         let [row_stride, k_stride] = self.scale_strides(tokens);
         let values = [
             if self.down { self.gemm.input_map(tile, on.input, self.input_rows(tokens)) } else { Value::Int(0) },
@@ -153,7 +157,8 @@ impl Product {
             Value::optional(on.output_scales),
             Value::Int(tokens * self.layer.top_k),
             Value::Int(self.follows_routing(tokens).into()),
-            Value::Int((output_bytes as u64 <= self.gpu.l2_bytes / KEPT_PART).into()),
+            Value::Int((self.output_part_of_l2(tokens) <= KEPT_PART).into()),
+            Value::Int(on.is_routed.into()),
         ];
         ([self.gemm.shape.grid(tile, self.segments(tokens), &self.gpu), 1, 1], values)
     }

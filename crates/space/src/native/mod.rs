@@ -188,6 +188,21 @@ impl NativeGemm {
         [16, 24, 32, 48, 64].into_iter().find(fits).unwrap_or(side)
     }
 
+    /// Whether a tile of gathered runs is so large that its block has an SM to itself, and time for a remnant.
+    #[doc(hidden)]
+    pub fn is_large_run(&self, tile: &NativeTile) -> bool {
+        let is_large = tile.block_m * tile.block_n >= 128 * 192 && tile.blocks_per_sm == 1 && !tile.swap;
+        let has_runs = self.gathers_runs && self.has_output_map && self.stores_whole_rows(tile);
+        is_large && has_runs && tile.path == NativePath::Wgmma
+    }
+
+    /// Whether `kernels/gemm/remnant.cuh` takes what so many idle blocks leave of a thin tail: `Deal` in the kernel.
+    fn has_remnant(&self, tile: &NativeTile, tokens: u32, idle: u32, gpu: &GpuLimits) -> bool {
+        let share = self.n.saturating_sub(idle * self.columns(tile)).div_ceil(gpu.sm_count);
+        let fits = matches!((tokens, share), (..=2, ..=32) | (..=4, ..=20));
+        fits && self.is_large_run(tile) && self.input_bits == 16 && self.k.is_multiple_of(64)
+    }
+
     /// `IS_THIN` in the kernel: a tile of 4-bit weights that takes `mma.sync` on Hopper too.
     fn is_thin(&self, tile: &NativeTile) -> bool {
         self.packing.is_some() && tile.path == NativePath::Wgmma && tile.block_m <= 32
@@ -278,6 +293,7 @@ impl NativeGemm {
             false if takes_spare && spare_columns >= 64 => (spare_columns, shared_bytes + staging_bytes(spare_columns)),
             false => (0, shared_bytes),
         };
+        let shared_bytes = if self.is_large_run(tile) { room } else { shared_bytes };
         Ok(NativeBlock { warpgroups, threads, stages, staged_columns, shared_bytes })
     }
 

@@ -56,12 +56,11 @@ pub(super) fn estimate(
     gpu: &GpuLimits,
 ) -> Estimate {
     // A second segment that fits in one block's tile comes last, and its blocks do little but stream weights.
-    let (segments, tail_blocks) = match segments {
-        Segments::Two(main @ 1.., tail @ 1..) if tail <= tile.block_m.min(64) => {
-            (Segments::One(main), f64::from(gemm.n.div_ceil(gemm.columns(tile)) * tile.cluster.split_k()))
-        }
-        segments => (segments, 0.0),
+    let (segments, tail) = match segments {
+        Segments::Two(main @ 1.., tail @ 1..) if tail <= tile.block_m.min(64) => (Segments::One(main), tail),
+        segments => (segments, 0),
     };
+    let tail_blocks = f64::from(tail.min(1) * gemm.n.div_ceil(gemm.columns(tile)) * tile.cluster.split_k());
     let (row_tiles, rows, matrices) = extent(segments, tile.cluster_rows());
     let matrices = matrices + tail_blocks.min(1.0);
     let (sms, cluster, split) =
@@ -76,7 +75,9 @@ pub(super) fn estimate(
     let per_sm = if is_dealt { per_sm - gemm.saved_by_halves(tile, blocks, sms) } else { per_sm };
     // `THIN_TURNS` in the kernel.
     let thin_turns = f64::from(tile.block_m * tile.block_n) / 20480.0;
-    let tail_tiles = match (tail_blocks / (per_sm * usable_sms - blocks).max(1e-3)).ceil() {
+    let idle = per_sm * usable_sms - blocks;
+    let tail_tiles = match (tail_blocks / idle.max(1e-3)).ceil() {
+        _ if gemm.has_remnant(tile, tail, idle as u32, gpu) => 0.0,
         turns if turns <= thin_turns.ceil() => (turns / thin_turns.max(1.0) - 1.0).max(0.0),
         _ => thin_turns.max(1.0).recip(),
     };
@@ -112,7 +113,13 @@ pub(super) fn estimate(
     let stage = soft_max(together * throughput, own_chain.max(loading));
 
     let stored_bytes = f64::from(tile.block_m * gemm.columns(tile) * gemm.output_bits / 8) * filled;
-    let staged = f64::from(block.staged_columns) / f64::from(gemm.columns(tile));
+    // `STORES_LONE_TILE` in the kernel.
+    let staged = if gemm.is_large_run(tile) && per_sm == 1.0 && block.staged_columns == 0 {
+        tile.block_n / 64 * 64
+    } else {
+        block.staged_columns
+    };
+    let staged = f64::from(staged) / f64::from(gemm.columns(tile));
     let epilogue = 300.0
         + stored_bytes * ((1.0 - staged) / STORE_RATES[usize::from(tile.swap)] + staged / STORE_RATES[2])
         + if split > 1.0 { 700.0 + p * q / 8.0 } else { 0.0 };
