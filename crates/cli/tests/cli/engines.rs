@@ -190,8 +190,9 @@ fn shipped_cases(path: &Path) -> Vec<(&'static str, Case)> {
     };
     let folder = path.ancestors().nth(if versioned { 3 } else { 1 }).unwrap();
     let file = path.strip_prefix(folder).unwrap();
+    let device = if name.contains("H200") { "NVIDIA H200" } else { H100 };
     let case =
-        |shape| Case { folder: folder.into(), file: file.into(), family: family.into(), device: H100.into(), shape };
+        |shape| Case { folder: folder.into(), file: file.into(), family: family.into(), device: device.into(), shape };
     shapes.into_iter().map(|shape| (release, case(shape))).collect()
 }
 
