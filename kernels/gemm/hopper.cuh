@@ -56,9 +56,9 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
       outbox.send_held();
       tile.k_begin = tile.k_end, tile.k_end = K_TILES;
     }
-    // Reading the tile again spares the main loop its registers.
     if constexpr (STORES_LONE_TILE)
       if (is_lone && !is_scattered(posted_tile(memory, 0))) return store_lone_tile(problem, posted_tile(memory, 0), warpgroup, sums);
+    // Reading the tile again spares the main loop its registers.
     outbox.send([&] {
       if (SPLIT_K == 1 || gather_sums(memory, sums)) outbox.finish(problem, posted_tile(memory, walk.turn), sums);
     });

@@ -38,6 +38,18 @@ fn early_readers<'a>(code: &[(&'a str, u64)]) -> Vec<&'a str> {
     (0..code.len()).filter_map(first_reader).collect()
 }
 
+/// A descriptor takes an even register and the next. A copy with a cache hint can get an odd one, and is then illegal.
+fn has_odd_descriptor(instruction: &str) -> bool {
+    let register = instruction.split_once(" desc[UR").and_then(|(_, rest)| rest.split_once(']'));
+    register.is_some_and(|(number, _)| number.ends_with(['1', '3', '5', '7', '9']))
+}
+
+#[test]
+fn a_descriptor_in_an_odd_register_is_found() {
+    assert!(has_odd_descriptor("@P2 LDGSTS.E.BYPASS.LTC256B.128 [R31+UR0], desc[UR1][R2.64]"));
+    assert!(!has_odd_descriptor("@P3 LDGSTS.E.BYPASS.LTC256B.128 [R21], desc[UR14][R2.64]"));
+}
+
 #[test]
 fn a_zero_that_is_read_too_soon_is_found() {
     let line =
@@ -66,10 +78,7 @@ fn check(toolchain: &Toolchain, kernel: &impl Kernel<Config = NativeTile>, size:
     assert!(!listing.contains(".A0TR"), "in {build:?}");
     let code = instructions(&listing);
     assert!(code.len() > 500);
-    // A descriptor takes an even register and the next. A copy with a cache hint can get an odd one, and is then illegal.
-    let descriptors =
-        code.iter().filter_map(|(text, _)| text.split_once(" desc[UR")?.1.split(']').next()?.parse().ok());
-    assert!(descriptors.into_iter().all(|register: u32| register.is_multiple_of(2)), "in {build:?}");
+    assert!(!code.iter().any(|(text, _)| has_odd_descriptor(text)), "in {build:?}");
     assert_eq!(early_readers(&code), [""; 0], "in {build:?}");
 }
 
