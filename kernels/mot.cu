@@ -21,8 +21,8 @@ struct Mot : Product {
   const float* a_scales;
   int scale_stride;
 
-  // As in w8a8.cu.
-  static constexpr int STREAMED_ROWS = SHAPE_N <= 8192 ? 1024 : CLUSTER_M;
+  // As in w8a8.cu; two images still gain by it.
+  static constexpr int STREAMED_ROWS = SHAPE_N <= 8192 ? 2048 : CLUSTER_M;
 
   DEVICE int vae_tiles() const { return cdiv(vae.count, CLUSTER_M); }
   DEVICE int row_tiles() const { return vae_tiles() + cdiv(text.count, CLUSTER_M); }
@@ -52,6 +52,7 @@ GEMM_KERNEL mot(const __grid_constant__ TensorMap text_map, const __grid_constan
                 const u8* text_weights, const float* text_scales, const u16* text_bias, const long long* text_rows, int text_count,
                 const u8* vae_weights, const float* vae_scales, const u16* vae_bias, const long long* vae_rows, int vae_count,
                 const __grid_constant__ TensorMap c_map) {
+  if (vae_count <= Mot::STREAMED_ROWS) group_m = max(group_m, 8);  // Weights that leave L2 first are not there for a later band.
   gemm(Mot{{&a_map, &vae_map, a, nullptr, nullptr, nullptr, 0, 0, c, 0, group_m, nullptr, 0, &c_map},
            {&vae_map, vae_weights, vae_scales, vae_bias, vae_rows, vae_count},
            {&text_map, text_weights, text_scales, text_bias, text_rows, text_count},

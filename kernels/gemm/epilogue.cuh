@@ -114,7 +114,7 @@ DEVICE void store_columns(const Problem& problem, const Tile& tile, int wave, co
 }
 
 // Gathered rows that no box of the output's map covers are not staged.
-DEVICE bool is_scattered(const Tile& tile) { return GATHER && OUTPUT_MAP && uniform(tile.run) < 0; }
+DEVICE bool is_scattered(const Tile& tile) { return GATHERS_RUNS && uniform(tile.run) < 0; }
 
 // As `finish_rows`, with the values as the four matrices of `stage_sixteen`.
 template <class Problem, class Put>

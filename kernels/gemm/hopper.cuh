@@ -38,16 +38,16 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
   Reader at;
   Outbox outbox = {memory, warpgroup};
   Walk walk(problem);
-  const bool is_lone = STORES_LONE_TILE && walk.is_last();
+  float sums[WAVES][SUMS] = {};
   await_earlier_kernels();
   for (; walk.goes_on(); walk.advance()) {
-    float sums[WAVES][SUMS] = {};
+    if constexpr (!OVERWRITES) UNROLL for (auto& wave : sums) UNROLL for (float& sum : wave) sum = 0.f;
     await_stage(memory, at, GATHER && BLOCK_SCALED);
     Tile tile = straightened(skewed(problem, walk.directed(posted_tile(memory, walk.turn))));
     problem.expect(tile);
     const int tokens = uniform(tile.tokens), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
     _Pragma("unroll 1") for (bool is_holding = HOLDS && walk.turn > 0;; is_holding = false) {
-      if (is_holding) tile.k_end = K_TILES / 2;
+      if (is_holding) tile.k_end = K_TILES / 2 + (LAG ? 4 * warpgroup : 0);  // Each pauses while the other multiplies.
       if (HAS_HALVES && own_rows > 0 && uniform(tile.is_half)) multiply<HAS_HALVES, Q_ROWS / 2>(tile, memory, warpgroup, at, sums);
       else if (own_rows > (WAVES - 1) * WARPGROUPS * 64) multiply_narrowest<NARROWS ? WIDTH_STEP : Q_ROWS>(tokens, tile, memory, warpgroup, at, sums);
       else if (!SWAP && WAVES > 1 && own_rows > 0) multiply<1>(tile, memory, warpgroup, at, sums);
@@ -56,8 +56,8 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
       outbox.send_held();
       tile.k_begin = tile.k_end, tile.k_end = K_TILES;
     }
-    if constexpr (STORES_LONE_TILE)
-      if (is_lone && !is_scattered(posted_tile(memory, 0))) return store_lone_tile(problem, posted_tile(memory, 0), warpgroup, sums);
+    if constexpr (STORES_LAST_TILE)
+      if (uniform(walk.is_last())) return store_last_tile(problem, posted_tile(memory, walk.turn), warpgroup, sums);
     // Reading the tile again spares the main loop its registers.
     outbox.send([&] {
       if (SPLIT_K == 1 || gather_sums(memory, sums)) outbox.finish(problem, posted_tile(memory, walk.turn), sums);
@@ -67,8 +67,14 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
 }
 
 template <class Problem>
+DEVICE void load_rows(const Problem& problem, Shared& memory, int warp) {
+  if constexpr (GATHERS_RUNS) load_runs(problem, memory, warp);
+  else load_input(problem, memory, warp);
+}
+
+template <class Problem>
 DEVICE void finish_tiles(const Problem& problem, Shared& memory) {
-  if (OUTPUT_MAP && (STAGED_COLUMNS || STORES_LONE_TILE) && elected()) prefetch_map(problem.output_map);
+  if (OUTPUT_MAP && (STAGED_COLUMNS || STORES_LAST_TILE) && elected()) prefetch_map(problem.output_map);
   if constexpr (HAS_REMNANT) multiply_remnant(problem, memory);
   if constexpr (STAGED_COLUMNS) store_tiles(problem, memory);
 }
@@ -79,6 +85,7 @@ DEVICE void init_barriers(Shared& memory) {
     barrier_init(memory.empty[stage], PAIR == ALONE ? MATH_WARPS : 2 * MATH_WARPS);
   }
   if constexpr (STAGED_COLUMNS) barrier_init(memory.staged[0], 4), barrier_init(memory.staged[1], 4), barrier_init(memory.drained, 1);
+  if constexpr (LAG) barrier_init(memory.led, 1);
   if constexpr (SPLIT_K > 1) {
     const int owned_warps = (MATH_WARPS - cluster_rank() + SPLIT_K - 1) / SPLIT_K;
     barrier_init(memory.summed, 1);
@@ -93,7 +100,7 @@ DEVICE void gemm(const Problem& problem) {
   const int warp = uniform(threadIdx.x / 32), other = warp - MATH_WARPS;
   if (warp == 0 && elected()) init_barriers(memory);
   if (other == 0 && !PACKED && elected()) prefetch_map(problem.weight_map);
-  if (other == 1 && (!GATHER || problem.mapped_rows() > 0) && elected()) prefetch_map(problem.input_map);
+  if (other == 1 && (!GATHER || GATHERS_RUNS) && elected()) prefetch_map(problem.input_map);
   if constexpr (Problem::CLAIMS) clear_claims();
   if constexpr (CLUSTER > 1) cluster_sync();
   else __syncthreads();
@@ -108,7 +115,7 @@ DEVICE void gemm(const Problem& problem) {
   if (other >= 0) {
     if constexpr (MOVES_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOAD_REGISTERS));
     if (other == 0) load_weights(problem, memory);
-    else if (other <= INPUT_WARPS) load_input(problem, memory, other - 1);
+    else if (other <= INPUT_WARPS) load_rows(problem, memory, other - 1);
     else if (HAS_SCALE_WARP && other == 2) load_scales(problem, memory);
     else if (other == 3) finish_tiles(problem, memory);
   } else {

@@ -48,15 +48,21 @@ struct Outbox {
   }
 };
 
-// After a block's only tile, the stages are free. So a tile that has no room to be staged in puts its boxes there, and each
-// leaves as soon as it is written. Its rows are a run.
-constexpr bool STORES_LONE_TILE = IS_LARGE_RUN && !STAGED_COLUMNS && STAGES * (BLOCK_M + BLOCK_N) >= BLOCK_M * BLOCK_N / 64;
+// After a block's last tile, the stages are free. So each warpgroup puts its boxes where its own input rows lay, and each
+// box leaves as soon as it is written. The storing warp has no part in that tile.
+constexpr bool STORES_LAST_TILE = IS_LARGE_RUN && STAGES >= TILE_COLUMNS / 64;
+
+DEVICE void warpgroup_sync(int warpgroup) { asm volatile("bar.sync %0, 128;" ::"r"(1 + warpgroup) : "memory"); }
 
 template <class Problem>
-DEVICE void store_lone_tile(const Problem& problem, const Tile& tile, int warpgroup, const float (&sums)[WAVES][SUMS]) {
+DEVICE void store_last_tile(const Problem& problem, const Tile& tile, int warpgroup, const float (&sums)[WAVES][SUMS]) {
   constexpr int BOXED = TILE_COLUMNS / 64 * 64;
   const int lane = threadIdx.x % 32;
-  asm volatile("bar.sync 1, %0;" ::"n"(32 * MATH_WARPS) : "memory");
+  if (is_scattered(tile)) {
+    UNROLL for (int wave = 0; wave < WAVES && has_rows(tile, wave); wave++) store_rows(problem, tile, wave, sums[wave]);
+    return;
+  }
+  warpgroup_sync(warpgroup);
   UNROLL for (int wave = 0; wave < WAVES; wave++) {
     const int slab = 64 * (WARPGROUPS * wave + warpgroup);
     u8* const start = (u8*)problem.output + (u64)(tile.run + first_p_row(wave) + lane / 4) * (2 * SHAPE_N);
@@ -65,11 +71,11 @@ DEVICE void store_lone_tile(const Problem& problem, const Tile& tile, int warpgr
         UNROLL for (int i = 0; i < 2; i++) store_sixteen({start + 8 * i * (2 * SHAPE_N), true}, tile.column + first, pairs[i], pairs[2 + i]);
         return;
       }
-      const u32 box = shared_address(&block_memory()) + first / 64 * BLOCK_M * 128;
+      const u32 box = shared_address(block_memory().input[first / 64]);
       store_blocks(box + swizzled<128>(first_p_row(wave) + lane % 16, first % 64 / 8 + lane / 16), pairs);
       if (first % 64 < 48) return;
       fence_shared();
-      asm volatile("bar.sync %0, 128;" ::"r"(2 + warpgroup) : "memory");
+      warpgroup_sync(warpgroup);
       if (uniform(threadIdx.x / 32 % 4) == first / 64 && elected()) tma_store(problem.output_map, tile.column + first - 48, tile.run + slab, box + slab * 128);
     });
   }

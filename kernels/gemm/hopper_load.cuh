@@ -66,7 +66,7 @@ DEVICE Tile posted_tile(const Shared& memory, u32 turn) {
   const int4 words = memory.tiles[turn % TURN_SLOTS];
   Tile tile = {{words.x}, words.y, words.z, words.w & ~(int)HAS_HALF_TILES, k_bound(0), k_bound(1)};
   tile.is_half = words.w & HAS_HALF_TILES;
-  if constexpr (GATHER && OUTPUT_MAP) tile.run = memory.runs[turn % TURN_SLOTS];
+  if constexpr (GATHERS_RUNS) tile.run = memory.runs[turn % TURN_SLOTS];
   return tile;
 }
 
@@ -127,7 +127,7 @@ DEVICE void load_weights(const Problem& problem, Shared& memory) {
     post_tile(memory, walk.turn, tile);
     fill_stages(tile, memory, at, [&](int stage, int k_tile) {
       // The copy engine serves requests in order, and the first input comes late if its rows must be looked up.
-      if (GATHER && OUTPUT_MAP && !SWAP && MOVES_REGISTERS && walk.turn == 0 && at.stage == 2 && !at.parity) barrier_wait(memory.full[0], 0);
+      if (GATHERS_RUNS && !SWAP && MOVES_REGISTERS && walk.turn == 0 && at.stage == 2 && !at.parity) barrier_wait(memory.full[0], 0);
       if (elected()) start_weights(problem, tile, memory, stage, k_tile);
       if (claims && k_tile == max(K_TILES - 3, 0)) claimed = walk.claim(problem);
     });
@@ -139,26 +139,11 @@ DEVICE void load_weights(const Problem& problem, Shared& memory) {
     for (int i = 0; i < STAGES; i++, at.advance()) barrier_wait(memory.empty[at.stage], at.parity ^ 1);
 }
 
-// The first input row of a tile whose rows TMA can load, or -1 if they must be gathered. Gathered rows often follow one
-// another after all. Each warp looks for itself.
 template <class Problem>
-DEVICE int first_of_run(const Problem& problem, const Tile& tile) {
-  if constexpr (!GATHER) return tile.segment.first_row + tile.token;
-  if (BLOCK_SCALED || problem.mapped_rows() == 0 || tile.tokens < BLOCK_M) return -1;
-  const int first = problem.input_row(tile.segment, tile.token);
-  bool follows = first <= problem.mapped_rows() - BLOCK_M;
-  UNROLL for (int i = 0; i < cdiv(BLOCK_M, 32); i++) {
-    const int r = min(32 * i + (int)threadIdx.x % 32, BLOCK_M - 1);
-    follows &= problem.input_row(tile.segment, tile.token + r) == first + r;
-  }
-  return uniform(__all_sync(~0u, follows) ? first : -1);
-}
-
-template <class Problem>
-DEVICE void start_input(const Problem& problem, int run, Shared& memory, int stage, int k_tile) {
+DEVICE void start_input(const Problem& problem, int first_row, Shared& memory, int stage, int k_tile) {
   const int own = PAIR == SHARE_INPUT ? cluster_rank() * BLOCK_M / 2 : 0;
   barrier_expect(memory.full[stage], 128 * BLOCK_M);
-  tma_load<PAIR == SHARE_INPUT>(memory.input[stage] + own * 128, problem.input_map, k_tile * BLOCK_K, run + own, 0, memory.full[stage]);
+  tma_load<PAIR == SHARE_INPUT>(memory.input[stage] + own * 128, problem.input_map, k_tile * BLOCK_K, first_row + own, 0, memory.full[stage]);
 }
 
 template <class Problem>
@@ -169,18 +154,15 @@ DEVICE void load_input(const Problem& problem, Shared& memory, int warp) {
     const Tile tile = walk.directed(tile_at(problem, walk.index));
     const ScaleCopier<INPUT_THREADS> scales(problem, tile, thread);
     const auto input = input_copier<INPUT_THREADS>(problem, tile, thread);
-    const int run = first_of_run(problem, tile);
-    static_assert(!(GATHER && OUTPUT_MAP && Problem::CLAIMS), "runs and claims share their slots");
-    if (GATHER && OUTPUT_MAP && thread == 0) memory.runs[walk.turn % TURN_SLOTS] = run, __threadfence_block();
     await_earlier_kernels();
     fill_stages(tile, memory, at, [&](int stage, int k_tile) {
-      const bool starts = (!GATHER || run >= 0 && warp == 0) && elected();
-      if (GATHER && run < 0) input.copy(memory.input[stage], k_tile);
-      else if (starts) start_input(problem, run, memory, stage, k_tile);
       if constexpr (GATHER) {
+        input.copy(memory.input[stage], k_tile);
         scales.copy_tokens(memory, stage, k_tile), scales.copy_weights(memory, stage, k_tile);
         __syncwarp();
-        if (!starts) barrier_arrive_after_copies(memory.full[stage]);
+        barrier_arrive_after_copies(memory.full[stage]);
+      } else if (elected()) {
+        start_input(problem, tile.segment.first_row + tile.token, memory, stage, k_tile);
       }
     });
   }

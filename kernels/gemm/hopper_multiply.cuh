@@ -3,11 +3,19 @@
 // A block-scaled tile too wide for two sets of sums takes its Q rows in two products.
 constexpr int Q_PARTS = !SWAP && WIDTH_STEP < Q_ROWS ? 2 : 1;
 
+// The second warpgroup leaves a large tile's last LAG stages to the first, and catches up while that one stores. So the
+// tensor cores work through both epilogues. Tiles of few stages lose by it.
+constexpr int LAG = IS_LARGE_RUN && K_TILES >= 16 ? least(3, STAGES - 1) : 0;
+
+// Whether a tile's first product overwrites the sums, which then need no clearing.
+constexpr bool OVERWRITES = IS_LARGE_RUN;
+
 // A math warp's place in the ring of stages. Where it has its rows' sums to scale, it has no time to work out addresses.
 struct Reader : Cursor {
   static constexpr bool IS_HURRIED = BLOCK_SCALED && !SWAP;
   const u32 empty = IS_HURRIED && PAIR != ALONE ? kept(address_in(threadIdx.x % 2, block_memory().empty)) : 0;
   const u32 scale_byte = IS_HURRIED ? kept(first_scale_byte()) : 0;
+  u32 led_parity = 0;
 
   DEVICE void hand_back(int stage) const {
     const int lane = threadIdx.x % 32;
@@ -109,6 +117,8 @@ template <int ACTIVE, int WIDTH>
 DEVICE void multiply_plain(const Tile& tile, Shared& memory, int warpgroup, Reader& at, float (&sums)[WAVES][SUMS]) {
   constexpr int BATCH = PACKED ? 2 : 4;  // With batches of one step, ptxas serialises the products.
   const bool is_gathered = OUTPUT_MAP ? is_scattered(tile) : GATHER;
+  const bool lags = LAG && tile.k_end == K_TILES && uniform(tile.tokens) > 64;
+  const int yields_after = lags && warpgroup == 1 ? K_TILES - LAG - 1 : -1;
   int previous = -1;
   _Pragma("unroll 1") for (int k_tile = tile.k_begin; k_tile < tile.k_end; k_tile++, at.advance()) {
     const Operands on(memory, at.stage, warpgroup);
@@ -126,12 +136,22 @@ DEVICE void multiply_plain(const Tile& tile, Shared& memory, int warpgroup, Read
       UNROLL for (int i = 0; i < BATCH * ACTIVE; i++) p[i] = on.slab(i % ACTIVE) + 2 * (i / ACTIVE);
 #endif
       wgmma_begin();
-      UNROLL for (int i = 0; i < BATCH * ACTIVE; i++) wgmma<WIDTH>(sums[i % ACTIVE], p[i], on.q + 2 * (first + i / ACTIVE), 1);
+      UNROLL for (int i = 0; i < BATCH * ACTIVE; i++)
+        wgmma<WIDTH>(sums[i % ACTIVE], p[i], on.q + 2 * (first + i / ACTIVE), !OVERWRITES || first > 0 || i >= ACTIVE || k_tile > k_bound(0));
       wgmma_commit();
       wgmma_wait<1>();
       if (first == 0 && previous >= 0) at.hand_back(previous);
     }
     previous = at.stage;
+    if (LAG && k_tile == yields_after) {
+      wgmma_wait<0>();
+      at.hand_back(previous), previous = -1;
+      barrier_wait(memory.led, at.led_parity), at.led_parity ^= 1;
+    }
+  }
+  if constexpr (LAG) {
+    if (lags && threadIdx.x == 0) barrier_arrive(memory.led);
+    __syncwarp();
   }
   wgmma_wait<0>();
   UNROLL for (int wave = 0; wave < ACTIVE; wave++) pin<WIDTH / 2>(sums[wave]);

@@ -63,6 +63,7 @@ DEVICE void store_tiles(const Problem& problem, Shared& memory) {
     const Tile tile = tile_at(problem, walk.index);
     const u32 turn = walk.turn;
     walk.advance();
+    if (STORES_LAST_TILE && !walk.goes_on()) break;
     UNROLL for (int round = 0; round < 1 + HOLDS; round++, parity ^= 1) {
       if constexpr (OUTPUT_MAP) store_boxes(problem, tile, turn, round ? 0 : TILE_COLUMNS - STAGED_COLUMNS, memory, parity, walk.goes_on());
       else store_scattered(problem, tile, memory, parity, walk.goes_on());

@@ -35,6 +35,9 @@ constexpr int CLUSTER = PAIR == ALONE ? SPLIT_K : 2;
 constexpr int CLUSTER_M = PAIR == SHARE_WEIGHTS ? 2 * BLOCK_M : BLOCK_M;
 constexpr int CLUSTER_COLUMNS = PAIR == SHARE_INPUT ? 2 * TILE_COLUMNS : TILE_COLUMNS;
 
+// Gathered rows that often follow one another, and then pass through tensor maps, in and out.
+constexpr bool GATHERS_RUNS = GATHER && OUTPUT_MAP;
+
 constexpr bool BLOCK_SCALED = SCALE_K > 0;
 constexpr int SCALE_DEPTH = BLOCK_SCALED ? SCALE_K : BLOCK_K, SCALE_WIDTH = BLOCK_SCALED ? SCALE_N : TILE_COLUMNS;
 constexpr int SCALES_PER_STAGE = cdiv(BLOCK_K, SCALE_DEPTH), K_BLOCKS = cdiv(SHAPE_K, SCALE_DEPTH);
@@ -75,9 +78,13 @@ struct Shared {
   int4 tiles[TURN_SLOTS];  // What `post_tile` tells the math warps.
   union {
     u64 claims[TURN_SLOTS];  // A turn in the high half, and its tile in the low.
-    int runs[TURN_SLOTS];    // `Tile::run`, for gathered rows that have an output map.
+    int runs[TURN_SLOTS];    // `Tile::run`, with GATHERS_RUNS.
   };
-  u64 full[STAGES], empty[STAGES], summed, staged[2], drained;
+  u64 full[STAGES], empty[STAGES], staged[2], drained;
+  union {
+    u64 summed;  // With a split along K.
+    u64 led;     // With a LAG.
+  };
 };
 static_assert(!OUTPUT_MAP || STAGED_COLUMNS % 64 == 0 && STAGE_WEIGHT_BYTES % 1024 == 0, "boxes start where the swizzle does");
 static_assert(sizeof(Shared) <= SHARED_BYTES, "the host's count of shared memory is too low");

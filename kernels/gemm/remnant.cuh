@@ -78,10 +78,8 @@ DEVICE void multiply_remnant(const Problem& problem, Shared& memory) {
   const Deal deal(problem);
   const int first = (deal.count - deal.full) * THIN_COLUMNS, tokens = problem.thin_rows();
   const int share = uniform(tokens > 0 && first < SHAPE_N ? cdiv(SHAPE_N - first, gridDim.x) : 0);
-  if (share > 16 && tokens > 2) multiply_share<5, 4>(problem, memory, first);
-  else if (share > 0 && tokens > 2) multiply_share<4, 4>(problem, memory, first);
-  else if (share > 24) multiply_share<8, 2>(problem, memory, first);
-  else if (share > 0) multiply_share<6, 2>(problem, memory, first);
+  if (share > 0 && tokens > 2) multiply_share<share_groups(4), 4>(problem, memory, first);
+  else if (share > 0) multiply_share<share_groups(2), 2>(problem, memory, first);
   __syncwarp();
   if (!HAS_SPARE_RING && threadIdx.x % 32 == 0) barrier_arrive(memory.drained);
 }

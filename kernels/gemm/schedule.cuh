@@ -83,7 +83,7 @@ struct Product {
   DEVICE int thin_rows() const { return 0; }
   DEVICE int input_row(const Segment& segment, int token) const { return segment.first_row + token; }
   DEVICE int output_row(const Segment& segment, int token) const { return segment.first_row + token; }
-  // For gathered input: the rows that `input_map` covers, if there is one.
+  // With GATHERS_RUNS: the rows that `input_map` covers.
   DEVICE int mapped_rows() const { return 0; }
 
   // A segment's weights, as a matrix in a stack of them.
@@ -163,6 +163,9 @@ DEVICE Tile tile_at(const Problem& problem, int index) {
 // A thin tile does little but wait for its weights. So many of them take less time than a full tile and one more.
 constexpr int THIN_TURNS = cdiv(BLOCK_M * BLOCK_N, 20480), THIN_COLUMNS = CLUSTER * TILE_COLUMNS;
 
+// The groups of 4 weight rows in a block's share of a remnant. Each count is a loop in the binary, so a shape has two.
+constexpr __device__ int share_groups(int tokens) { return SHAPE_N > 4096 ? (tokens <= 2 ? 8 : 5) : tokens <= 2 ? 6 : 4; }
+
 // Blocks stay and take tile after tile, in turn. With a split along K, the grid has a cluster for every tile. The thin
 // tiles all go to the clusters that the last wave of full ones leaves idle, if those can manage in THIN_TURNS. For a
 // tail of very few tokens they take one each, if what that leaves is little enough for a remnant.
@@ -175,7 +178,7 @@ struct Deal {
     const int rows = problem.thin_rows();
     count = full + (rows > 0) * cdiv(COLUMN_TILES, CLUSTER_M / BLOCK_M);
     idle = clusters() - full % clusters();
-    const int spare = idle < clusters() ? idle : 0, most_share = rows <= 2 ? 32 : 20;
+    const int spare = idle < clusters() ? idle : 0, most_share = 4 * share_groups(rows);
     if (HAS_REMNANT && rows <= 4 && SHAPE_N - spare * THIN_COLUMNS <= most_share * (int)gridDim.x) count = min(count, full + spare);
   }
 

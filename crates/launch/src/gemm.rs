@@ -23,6 +23,7 @@ pub const GEMM_CORE: &str = concat!(
     include_str!("../kernels/gemm/hopper_ptx.cuh"),
     include_str!("../kernels/gemm/claim.cuh"),
     include_str!("../kernels/gemm/hopper_load.cuh"),
+    include_str!("../kernels/gemm/hopper_runs.cuh"),
     include_str!("../kernels/gemm/hopper_finish.cuh"),
     include_str!("../kernels/gemm/hopper_store.cuh"),
     include_str!("../kernels/gemm/remnant.cuh"),

@@ -41,6 +41,12 @@ impl NativeGemm {
             .map_or(Estimate::new(f64::INFINITY), |block| time::estimate(self, tile, &block, segments, gpu))
     }
 
+    /// The values of `group_m` that are worth trying. Where all the weights stay in L2, a band of one reads the input once.
+    fn bands(&self, gpu: &GpuLimits) -> &'static [u32] {
+        let weight_bytes = u64::from(self.n) * u64::from(self.k) * u64::from(self.weight_bits) / 8;
+        if self.gathers_runs && weight_bytes <= gpu.l2_bytes * 2 / 3 { &[1] } else { &[8, 16] }
+    }
+
     /// Every tile of one path, with the constraints and the cost model. `segments` describes a batch size.
     pub fn space(
         self,
@@ -50,7 +56,7 @@ impl NativeGemm {
     ) -> Space<NativeTile> {
         let (path, gpu, model_gpu) = (path.unwrap_or_else(|| self.path(gpu)), gpu.clone(), gpu.clone());
         Space::new(NativeTile::new(128, 128))
-            .native_axes(path, |tile| tile)
+            .native_axes(path, self.bands(&gpu), |tile| tile)
             .require(move |tile, _| self.block(tile, &gpu).map(drop))
             .estimate(move |tile, batch_size| self.estimate(tile, segments(batch_size), &model_gpu))
     }
@@ -87,6 +93,12 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn weights_that_stay_in_l2_need_no_bands() {
+        let bands = |n| NativeGemm { gathers_runs: true, ..NativeGemm::new(n, 3584, 16) }.bands(&GpuLimits::h100());
+        assert_eq!((bands(4608), bands(18944)), (&[1][..], &[8, 16][..]));
     }
 
     #[test]

@@ -199,7 +199,8 @@ impl NativeGemm {
     /// Whether `kernels/gemm/remnant.cuh` takes what so many idle blocks leave of a thin tail: `Deal` in the kernel.
     fn has_remnant(&self, tile: &NativeTile, tokens: u32, idle: u32, gpu: &GpuLimits) -> bool {
         let share = self.n.saturating_sub(idle * self.columns(tile)).div_ceil(gpu.sm_count);
-        let fits = matches!((tokens, share), (..=2, ..=32) | (..=4, ..=20));
+        let [two, four] = if self.n > 4096 { [32, 20] } else { [24, 16] };
+        let fits = tokens <= 2 && share <= two || tokens <= 4 && share <= four;
         fits && self.is_large_run(tile) && self.input_bits == 16 && self.k.is_multiple_of(64)
     }
 

@@ -142,9 +142,9 @@ pub(super) const TOGETHER: [Cluster; 7] = {
 };
 
 impl<C: Clone + 'static> Space<C> {
-    /// Adds the axes of the native tile that `tile` selects, with the values that `path` can use.
+    /// Adds the axes of the native tile that `tile` selects, with the values that `path` can use, and `bands` for `group_m`.
     #[must_use]
-    pub(super) fn native_axes(self, path: NativePath, tile: fn(&mut C) -> &mut NativeTile) -> Self {
+    pub(super) fn native_axes(self, path: NativePath, bands: &[u32], tile: fn(&mut C) -> &mut NativeTile) -> Self {
         let hopper = path == NativePath::Wgmma;
         self.axis("path", [path], move |c| &mut tile(c).path)
             .axis("block_m", BLOCK_MS, move |c| &mut tile(c).block_m)
@@ -155,6 +155,6 @@ impl<C: Clone + 'static> Space<C> {
             })
             .axis("blocks_per_sm", 1..=3, move |c| &mut tile(c).blocks_per_sm)
             .axis("async_store", [false, hopper], move |c| &mut tile(c).async_store)
-            .axis("group_m", [8, 16], move |c| &mut tile(c).group_m)
+            .axis("group_m", bands.iter().copied(), move |c| &mut tile(c).group_m)
     }
 }

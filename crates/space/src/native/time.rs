@@ -113,8 +113,8 @@ pub(super) fn estimate(
     let stage = soft_max(together * throughput, own_chain.max(loading));
 
     let stored_bytes = f64::from(tile.block_m * gemm.columns(tile) * gemm.output_bits / 8) * filled;
-    // `STORES_LONE_TILE` in the kernel.
-    let staged = if gemm.is_large_run(tile) && per_sm == 1.0 && block.staged_columns == 0 {
+    // `STORES_LAST_TILE` in the kernel.
+    let staged = if gemm.is_large_run(tile) && per_sm == 1.0 && block.stages >= tile.block_n / 64 {
         tile.block_n / 64 * 64
     } else {
         block.staged_columns
