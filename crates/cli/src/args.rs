@@ -13,7 +13,7 @@ use crate::ray::RayFlags;
 use crate::server::{self, ProveFlags, Served, ServerCommand};
 use crate::typed::{respell, seconds, shape};
 
-/// Tunes the kernels of LLM inference engines, and writes the config files that they load.
+/// Makes LLM inference servers faster, with kernels of its own and tuned files for theirs.
 #[derive(Parser)]
 #[command(name = "tiletune", version)]
 #[command(
@@ -41,7 +41,7 @@ pub enum Command {
         server: ServerCommand,
     },
 
-    /// Search, verify, and merge the winners into the save folder. The same command resumes
+    /// Find and verify the fastest configs, and race them against a server's kernels. The same command resumes
     #[command(
         after_help = "Examples:\n  tiletune tune -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2\n  tiletune tune --model DeepSeek-V3 --tp-size 8\n  tiletune tune cpu-moe --qlen 1 32"
     )]
@@ -56,10 +56,10 @@ pub enum Command {
         server: ServerCommand,
     },
 
-    /// Start a server with the files and flags that won for it
+    /// Start a server with the kernels, files and flags that won for it
     #[command(after_help = "Example:\n  tiletune run -- vllm serve Qwen/Qwen3-30B-A3B-FP8 -tp 2")]
     Run {
-        /// Print the variables and flags, and start nothing
+        /// Print the kernels, variables and flags, and start nothing
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]

@@ -184,7 +184,7 @@ struct Cpu {
     /// The most threads [default: all that the process may use]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Keep to one instruction set: amx, avx512-vnni, avx-vnni, avx2 or portable
+    /// Keep to one instruction set: amx, avx512-vnni, avx-vnni, avx2, neon-i8mm, neon-dot or portable
     #[arg(long)]
     path: Option<CpuPath>,
     /// The most tokens that scratch memory is sized for

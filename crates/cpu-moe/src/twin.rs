@@ -1,4 +1,6 @@
 //! The layer's slow and obvious twin, and the tests that hold every path and tiling to it, bit for bit.
+//!
+//! The tests also run the AMX path's logic on a tile unit written in Rust, on any machine.
 
 use half::bf16;
 

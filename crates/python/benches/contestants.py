@@ -55,7 +55,7 @@ def ours(quant: str, weights: Weights) -> Experts:
 def _package(name: str) -> Path:
     found = importlib.util.find_spec(name)
     if found is None or found.origin is None:
-        raise SystemExit(f"{name} is not installed; docs/cpu-speed.md says how, and --only leaves it out")
+        raise SystemExit(f"{name} is not installed; measurements/README.md says how, and --only leaves it out")
     return Path(found.origin).parent
 
 

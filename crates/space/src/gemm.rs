@@ -1,4 +1,7 @@
 //! A tiled matrix product as Triton compiles it: what cannot run, and how long the rest should take.
+//!
+//! The model holds no table of shapes or winners. Its constants are data-sheet figures and round numbers, some of them
+//! chosen with the recorded times in view, and it has been checked on the H100 only.
 
 mod block;
 mod time;

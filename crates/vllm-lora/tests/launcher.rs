@@ -10,7 +10,7 @@ use tiletune_tunecfg::{Layout, LoraKernel};
 use tiletune_vllm_lora::{Config, Experts, Layer, PARTS};
 
 fn variable(name: &str) -> PathBuf {
-    std::env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; see docs/testing.md")).into()
+    std::env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; see docs/contributing.md")).into()
 }
 
 fn shown(arg: &Arg) -> Value {

@@ -1,4 +1,4 @@
-//! The crates know only what docs/architecture.md lets them know.
+//! The crates know only what docs/contributing.md lets them know.
 
 mod modules;
 

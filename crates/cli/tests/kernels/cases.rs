@@ -72,7 +72,7 @@ const AWQ: &str = "--set quantization_config.quant_method=awq --set quantization
                    --set quantization_config.group_size=64 --set quantization_config.zero_point=true";
 
 pub fn variable(name: &str) -> PathBuf {
-    std::env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; see docs/testing.md")).into()
+    std::env::var_os(name).unwrap_or_else(|| panic!("{name} is not set; see docs/contributing.md")).into()
 }
 
 pub fn release(name: &str) -> PathBuf {

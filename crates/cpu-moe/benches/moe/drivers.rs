@@ -1,4 +1,14 @@
 //! Runs the programs that time other libraries, and reads what they print.
+//!
+//! Each has `THREADS` set, and prints `RESULT ... qlen=N median_ms=T err=E` for each token count:
+//!
+//! ```text
+//! PEERS/ggml_moe MODEL TYPE plain|repack QLENS SECONDS
+//! PEERS/pt/bin/python DRIVERS/torch_moe.py MODEL int8 QLENS SECONDS
+//! PEERS/ktv/bin/python DRIVERS/kt_moe.py MODEL CLASS QLENS SECONDS
+//! ```
+//!
+//! `PEERS/limits` prints lines that start with `read` (GB/s) or `vpdpbusd` (GOP/s) and hold `threads=N best=RATE`.
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! Benchmarks of the whole layer. docs/cpu-speed.md explains the method.
+//! Benchmarks of the whole layer. Each fails if an output is wrong. measurements/cpu-moe.md explains the method.
 
 mod cells;
 mod drivers;

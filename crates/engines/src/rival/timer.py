@@ -1,4 +1,4 @@
-"""Times layers by the method of the tuner's own timer: see docs/timing.md."""
+"""Times layers by the method of the tuner's own timer: see docs/method.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
 //! The whole layer for a Rust engine: prepared once, then launched on the engine's stream and memory.
+//!
+//! Routing is one launch up to 64 tokens, and else two. In FP8 its spare blocks quantise up to 2^21 elements of input,
+//! and an up product of 128 output columns with no split quantises its own; otherwise the quantiser is a kernel of its
+//! own.
+//!
+//! Gate and up weights that are read once leave L2 first, which keeps the tokens there. So do the down weights, while
+//! the results that they make way for take up to two thirds of L2; the sum then drops large results from there, so that
+//! they never reach memory.
 #![allow(unsafe_code, reason = "launches on a caller's pointers")]
 
 use tiletune_launch::native::{Loaded, Quantiser, Runtime, Stream, Value, require, require_aligned};

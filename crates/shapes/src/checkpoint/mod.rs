@@ -1,4 +1,9 @@
 //! What a checkpoint's index and safetensors headers say about its decoder layers. No weight is read.
+//!
+//! The files are `model.safetensors.index.json` and `model*.safetensors`, or else Mistral's `consolidated` ones. The
+//! index says which layers have experts, and which modules are quantised: those that have a scale. Headers add each
+//! module's format and scale block, the widths of MLPs and experts, the heads of grouped-query attention, and the
+//! number of experts if the config gives none.
 
 mod files;
 mod format;

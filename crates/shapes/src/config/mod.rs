@@ -1,5 +1,12 @@
 //! A language model's fields: the user's overrides, over what its tensors show, over the config, over what its family
 //! implies.
+//!
+//! The language model may be nested, as under `text_config`. Null means absent, and a list with one value for each
+//! layer is read layer by layer. Where nothing says otherwise:
+//!
+//! - KV heads are as many as the heads, and a head's size is the hidden size over the heads.
+//! - An MLP has a gate unless its activation is squared ReLU, or is GELU or ReLU in a model without RMS norms.
+//! - Router weights are renormalised, and activations are bf16.
 
 pub(crate) mod fields;
 mod implied;

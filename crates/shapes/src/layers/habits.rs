@@ -1,4 +1,7 @@
 //! Where an engine's code for a model departs from what its config and checkpoint say.
+//!
+//! Some layers run in 16 bits however they are stored: the sparse indexer's keys on vLLM, and on SGLang if their
+//! rotation is interleaved; and GLM-5.3's latent attention on vLLM.
 
 use super::{LayerKind, Part, Shape, mlp};
 use crate::config::View;

@@ -1,4 +1,7 @@
 //! The lists of names, wildcards and regular expressions with which quantisation configs pick out layers.
+//!
+//! An entry is a name, a name with `*`, or a regular expression after `re:`. A name covers what is inside it, except in
+//! compressed-tensors.
 
 use std::collections::{HashMap, HashSet};
 

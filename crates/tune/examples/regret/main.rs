@@ -1,4 +1,4 @@
-//! Replays the search on the recorded landscapes, prints the tables of docs/search.md and draws its plot.
+//! Replays the search on the recorded landscapes, prints the tables of measurements/search.md and draws the plot.
 //!
 //! ```text
 //! cargo run --release -p tiletune-tune --example regret -- docs/regret.svg

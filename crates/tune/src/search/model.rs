@@ -2,6 +2,8 @@
 //!
 //! It models a config's slowness: the logarithm of its time over the best time, compressed so that the slow configs,
 //! whose exact times do not matter, cannot dominate the fit. The cost model is the prior mean.
+//!
+//! Of a reading far above its prediction, which may have been disturbed, it believes only two deviations of the excess.
 
 use tiletune_space::Estimate;
 

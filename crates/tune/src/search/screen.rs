@@ -1,4 +1,7 @@
 //! The first phase: propose configs, keep a queue of them compiling, and take one cheap reading of each.
+//!
+//! The queue is first in, first out, so the requests depend only on the seed and the outcomes. The next config is the
+//! one with the greatest expected improvement, summed over the batch sizes and discounted by its compile time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;

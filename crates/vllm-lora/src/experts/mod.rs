@@ -2,6 +2,13 @@
 //!
 //! vLLM sorts the tokens into blocks once, by the first file's `block_m`, and reads those blocks by each other file's.
 //! If they differ, its results are wrong. So the first task tunes `block_m` for the whole layer, and the others follow.
+//!
+//! Each file has one table, under keys of 1, since vLLM takes the nearest. Mostly one kernel does both shrink and
+//! expand, and reads only `block_m`. The other keys count with `--fully-sharded-loras`, and from 0.34.0 up to 64
+//! tokens. K is not split, since its parts would be added in 16 bits.
+//!
+//! The entry to beat is the one that a server with no file derives from its default MoE tile. Where vLLM ships a 16-bit
+//! MoE file for the layer, the server would derive it from that.
 
 mod apart;
 mod fused;
