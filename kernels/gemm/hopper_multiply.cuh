@@ -115,7 +115,9 @@ DEVICE void multiply_long(const Tile& tile, Shared& memory, int warpgroup, Reade
 // unpacked while the one before it runs.
 template <int ACTIVE, int WIDTH>
 DEVICE void multiply_plain(const Tile& tile, Shared& memory, int warpgroup, Reader& at, float (&sums)[WAVES][SUMS]) {
-  constexpr int BATCH = PACKED ? 2 : 4;  // With batches of one step, ptxas serialises the products.
+  // A large tile waits for its gathered rows, so it hands a stage back after one step of the next. With packed weights,
+  // ptxas would serialise such batches.
+  constexpr int BATCH = PACKED ? 2 : GATHER && !GATHERS_RUNS && MOVES_REGISTERS && Q_ROWS >= 64 ? 1 : 4;
   const bool is_gathered = OUTPUT_MAP ? is_scattered(tile) : GATHER;
   const bool lags = LAG && tile.k_end == K_TILES && uniform(tile.tokens) > 64;
   const int yields_after = lags && warpgroup == 1 ? K_TILES - LAG - 1 : -1;
@@ -133,13 +135,13 @@ DEVICE void multiply_plain(const Tile& tile, Shared& memory, int warpgroup, Read
       UNROLL for (int i = 0; i < BATCH * ACTIVE; i++) slabs[i % ACTIVE].unpack(first + i / ACTIVE, p[i]), pin(p[i]);
 #else
       u32 p[BATCH * ACTIVE];
-      UNROLL for (int i = 0; i < BATCH * ACTIVE; i++) p[i] = on.slab(i % ACTIVE) + 2 * (i / ACTIVE);
+      UNROLL for (int i = 0; i < BATCH * ACTIVE; i++) p[i] = on.slab(i % ACTIVE) + 2 * (first + i / ACTIVE);
 #endif
       wgmma_begin();
       UNROLL for (int i = 0; i < BATCH * ACTIVE; i++)
         wgmma<WIDTH>(sums[i % ACTIVE], p[i], on.q + 2 * (first + i / ACTIVE), !OVERWRITES || first > 0 || i >= ACTIVE || k_tile > k_bound(0));
       wgmma_commit();
-      wgmma_wait<1>();
+      if (PACKED || first == 0) wgmma_wait<1>();
       if (first == 0 && previous >= 0) at.hand_back(previous);
     }
     previous = at.stage;
