@@ -4,7 +4,7 @@
 constexpr int Q_PARTS = !SWAP && WIDTH_STEP < Q_ROWS ? 2 : 1;
 
 // The second warpgroup leaves a large tile's last LAG stages to the first, and catches up while that one stores. So the
-// tensor cores work through both epilogues. Tiles of few stages lose by it.
+// tensor cores work through both epilogues. A tile must outlast the ring, or the first could signal twice unheard.
 constexpr int LAG = IS_LARGE_RUN && K_TILES >= 16 ? least(3, STAGES - 1) : 0;
 
 // Whether a tile's first product overwrites the sums, which then need no clearing.
