@@ -46,7 +46,7 @@ struct Walk : Deal {
 
   // Every tile makes one claim, so the last wraps the counter to 0. A warp calls this, and its first lane gets it.
   DEVICE u32 claim(const Problem& problem) const {
-    await_earlier_kernels();
+    if (!takes_over(problem)) await_earlier_kernels();
     return threadIdx.x % 32 ? 0 : atomicInc(problem.claim_counter(), count - 1);
   }
 

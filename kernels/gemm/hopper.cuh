@@ -39,12 +39,14 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
   Outbox outbox = {memory, warpgroup};
   Walk walk(problem);
   float sums[WAVES][SUMS] = {};
-  await_earlier_kernels();
+  Debt<Problem, STAGED_COLUMNS ? 0 : MATH_WARPS> debt(problem);
+  if (!takes_over(problem)) await_earlier_kernels();
   for (; walk.goes_on(); walk.advance()) {
     if constexpr (!OVERWRITES) UNROLL for (auto& wave : sums) UNROLL for (float& sum : wave) sum = 0.f;
     await_stage(memory, at, GATHER && BLOCK_SCALED);
     Tile tile = straightened(skewed(problem, walk.directed(posted_tile(memory, walk.turn))));
     problem.expect(tile);
+    debt.pay_before(problem, tile);
     const int tokens = uniform(tile.tokens), own_rows = SWAP ? (tokens > 0 ? P_ROWS : 0) : tokens - 64 * warpgroup;
     _Pragma("unroll 1") for (bool is_holding = HOLDS && walk.turn > 0;; is_holding = false) {
       if (is_holding) tile.k_end = K_TILES / 2 + (LAG ? 4 * warpgroup : 0);  // Each pauses while the other multiplies.
@@ -64,6 +66,7 @@ DEVICE void compute_tiles(const Problem& problem, Shared& memory, int warpgroup)
     });
   }
   if (HOLDS && walk.turn > 0) outbox.send_held();
+  debt.pay(problem);
 }
 
 template <class Problem>

@@ -154,7 +154,7 @@ DEVICE void load_input(const Problem& problem, Shared& memory, int warp) {
     const Tile tile = walk.directed(tile_at(problem, walk.index));
     const ScaleCopier<INPUT_THREADS> scales(problem, tile, thread);
     const auto input = input_copier<INPUT_THREADS>(problem, tile, thread);
-    await_earlier_kernels();
+    await_input(problem, tile, walk.turn);
     fill_stages(tile, memory, at, [&](int stage, int k_tile) {
       if constexpr (GATHER) {
         input.copy(memory.input[stage], k_tile);
@@ -166,6 +166,7 @@ DEVICE void load_input(const Problem& problem, Shared& memory, int warp) {
       }
     });
   }
+  end_handover(problem);
   if constexpr (GATHER) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
@@ -193,7 +194,7 @@ DEVICE void load_scales(const Problem& problem, Shared& memory) {
       __syncwarp();
       if (lane < SCALE_ARRIVALS) barrier_arrive_after_copies(memory.full[stage]);
     };
-    await_earlier_kernels();
+    await_input(problem, tile, walk.turn);
     if (has_bulk_scales(problem) && uniform(tile.tokens) > 0) {
       fill_stages(tile, memory, at, [&](int stage, int k_tile) {
         if (elected()) start_token_scales(problem, tile, memory, stage, k_tile);

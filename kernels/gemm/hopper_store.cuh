@@ -57,11 +57,14 @@ DEVICE void store_scattered(const Problem& problem, const Tile& tile, Shared& me
 
 template <class Problem>
 DEVICE void store_tiles(const Problem& problem, Shared& memory) {
-  await_earlier_kernels();
+  Debt<Problem, 1> debt(problem);
+  if (!takes_over(problem)) await_earlier_kernels();
   u32 parity = 0;
   for (Walk walk(problem); walk.goes_on();) {
     const Tile tile = tile_at(problem, walk.index);
     const u32 turn = walk.turn;
+    if (takes_over(problem)) await_input(problem, tile, turn);
+    debt.pay_before(problem, tile);
     walk.advance();
     if (STORES_LAST_TILE && !walk.goes_on()) break;
     UNROLL for (int round = 0; round < 1 + HOLDS; round++, parity ^= 1) {
@@ -72,4 +75,5 @@ DEVICE void store_tiles(const Problem& problem, Shared& memory) {
       if (threadIdx.x % 32 == 0) barrier_arrive(memory.drained);
     }
   }
+  debt.pay(problem);
 }

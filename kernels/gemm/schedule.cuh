@@ -40,6 +40,13 @@ DEVICE float swish(float value, float gate) {
   return value * curve;
 }
 
+// See handover.cuh.
+struct Handover {
+  u32* counter;  // It starts and ends at 0.
+  int groups;    // 0 for no handover.
+  u32 blocks;    // Of the first product.
+};
+
 // A plain product. A family derives from this and hides whatever differs.
 struct Product {
   const TensorMap *input_map, *weight_map;
@@ -71,6 +78,9 @@ struct Product {
   DEVICE bool is_settled() const { return false; }
   // Whether the next kernel may start before those ahead of this one have ended.
   DEVICE bool admits_early() const { return false; }
+
+  // Whether this may be the first or the second product of handover.cuh. It then has a `handover`.
+  static constexpr bool HANDS_OVER = false, TAKES_OVER = false;
 
   // A counter from which clusters claim tiles as they become free, for tiles of unequal cost. It starts and ends at 0.
   static constexpr bool CLAIMS = false;

@@ -5,9 +5,10 @@
 //   down:         partial[slots[r], n] = activated[r] . w2[e, n] + b2[e, n]
 //
 // The list has no padding, so it suits any tile. `tiles[0].x` is the number of row tiles, `tiles[0].y` the counter of
-// claims, and `tiles[1 + t]` the Segment of row tile t; route.cu writes them. FP8 that is not block-scaled has a scale for
-// each input row, and one for each expert or, with PER_CHANNEL, for each weight row. The host defines TOP_K,
-// PER_CHANNEL, HAS_BIAS and ACTIVATION, which is a call of one of the functions below on `gate` and `up`.
+// claims, the down product's `tiles[0].z` that of the handover, and `tiles[1 + t]` the Segment of row tile t; route.cu
+// writes them. FP8 that is not block-scaled has a scale for each input row, and one for each expert or, with PER_CHANNEL,
+// for each weight row. The host defines TOP_K, PER_CHANNEL, HAS_BIAS and ACTIVATION, which is a call of one of the
+// functions below on `gate` and `up`.
 //
 // What the kernel just ahead may have written is read with plain loads: a read-only load can be moved above the wait.
 
@@ -25,16 +26,19 @@ struct Experts : Product {
   const int4* tiles;
   const u32* slots;
   const u16* biases;
-  bool follows_routing, keeps_output, has_idle_start;
+  bool keeps_output, guesses_weights;
+  Handover handover;
 
   // Several experts gather each token. Narrow ones have so few tiles that two pairs read their weights at much the same time.
   static constexpr int STREAMED_ROWS = GATHER && PAIR == SHARE_WEIGHTS && COLUMN_TILES <= 8 ? 2 * CLUSTER_M : CLUSTER_M;
   DEVICE bool streams() const { return GATHER || keeps_output; }
   static constexpr bool FORESEEN = false, CLAIMS = SPLIT_K == 1;
-  // The routing has ended if another kernel comes between: the quantiser, or the up product.
-  DEVICE bool is_settled() const { return !GATHER || INPUT == FP8 && !follows_routing; }
+  static constexpr bool HANDS_OVER = GATHER, TAKES_OVER = !GATHER;
+  // The up product has waited for the routing.
+  DEVICE bool is_settled() const { return !GATHER; }
+  DEVICE bool admits_early() const { return TAKES_OVER && handover.groups > 0; }
   DEVICE u32* claim_counter() const { return (u32*)&tiles->y; }
-  DEVICE bool guesses() const { return has_idle_start; }
+  DEVICE bool guesses() const { return guesses_weights; }
 
   // The count of tiles, the first tile's segment and its slots each wait for the one before. So one warp brings them all to
   // L1 at once, where they can be read by a kernel that has waited for the routing.
@@ -90,8 +94,9 @@ struct Experts : Product {
 GEMM_KERNEL experts(const __grid_constant__ TensorMap input_map, const __grid_constant__ TensorMap weight_map, const u8* input,
                     const u8* weights, const float* input_scales, const float* weight_scales, int scale_row_stride,
                     int scale_k_stride, void* output, int group_m, const int4* tiles, const u32* slots, const u16* biases,
-                    float* output_scales, int output_rows, u32 follows_routing, u32 keeps_output, u32 has_idle_start) {
+                    float* output_scales, int output_rows, u32 keeps_output, u32 guesses_weights, int4* down_tiles,
+                    int handed_experts, u32 up_blocks) {
   gemm(Experts{{&input_map, &weight_map, input, weights, input_scales, weight_scales, scale_row_stride, scale_k_stride, output, 0, group_m,
                 output_scales, output_rows},
-               tiles, slots, biases, follows_routing != 0, keeps_output != 0, has_idle_start != 0});
+               tiles, slots, biases, keeps_output != 0, guesses_weights != 0, {(u32*)&down_tiles->z, handed_experts, up_blocks}});
 }

@@ -5,7 +5,7 @@
 //            row tiles
 //
 // It is a counting sort. A block takes a chunk of tokens, and `counts[block, expert]` goes from the first step to the
-// second, so they are two launches unless one block has all the tokens. Blocks after the last chunk's quantise the input.
+// second, so they are two launches unless one block has all the tokens. Blocks after the last chunk's are spare: see spare.cuh.
 // The host defines EXPERTS (those of this rank), ALL_EXPERTS, TOP_K, RENORMALISE, MOST_CHUNKS, INPUT, which is the type
 // of 16-bit logits, and for FP8 what quantise.cu needs.
 //
@@ -69,14 +69,34 @@ DEVICE void list_tiles(int4* tiles, int first_row, int rows, int first_tile, int
   if (blockIdx.x == 0 && threadIdx.x == EXPERTS - 1) *tiles = {first_tile + count, 0, 0, 0};
 }
 
-// `source` holds the logits or, with `given_weights`, the caller's ids. A token that `padding` marks takes no expert.
+// `source` holds the logits or, with `given_weights`, the caller's ids.
+DEVICE Choice choice_of(Given given, const void* source, const float* given_weights, int token) {
+  if (given != CHOICES) return given == NARROW_LOGITS ? top_choice<false>(source, token) : top_choice<true>(source, token);
+  const int slot = token * TOP_K + min((int)threadIdx.x % 32, TOP_K - 1);
+  return {((const u32*)source)[slot], given_weights[slot]};
+}
+
+// A token that `padding` marks takes no expert. An expert has `expert_units` times 16 bytes of `gate_up`.
 extern "C" __global__ void __launch_bounds__(THREADS)
     route(u32 steps, Given given, const void* source, const float* given_weights, u32 first_expert, int tokens, int chunk, int* ids,
           float* weights, int* counts, int* slots, int4* up_tiles, u32 up_rows, int4* down_tiles, u32 down_rows,
-          const u8* padding, int chunks, const u16* input, u8* quantised, float* input_scales) {
+          const u8* padding, int chunks, const u16* input, u8* quantised, float* input_scales, int quantising_turns,
+          int fetching_blocks, const u8* gate_up, u32 expert_units, u32 piece) {
+  const int spare = blockIdx.x - chunks;
 #ifdef LANES
-  if (blockIdx.x >= chunks) return quantise_block(blockIdx.x - chunks, input, quantised, input_scales, tokens, GROUPS, 1);
+  if (spare >= fetching_blocks) {
+    // A second launch starts only once the first has waited for the input.
+    if (steps & CHOOSE) await_earlier_kernels();
+    else admit_next_kernel();
+    return quantise_blocks(spare - fetching_blocks, quantising_turns, input, quantised, input_scales, tokens);
+  }
 #endif
+  if (spare >= 0) {
+    if (threadIdx.x >= 32) return;
+    await_earlier_kernels();
+    const u32 expert = __shfl_sync(~0u, choice_of(given, source, given_weights, 0).expert, spare % TOP_K);
+    return Fetch{gate_up, 16ull * expert_units, piece}.start(spare, expert - first_expert);
+  }
   __shared__ int first_ids[THREADS];
   const int thread = threadIdx.x, lane = thread % 32, warp = thread / 32;
   const int first = blockIdx.x * chunk, end = min(first + chunk, tokens), first_slot = first * TOP_K, end_slot = end * TOP_K;
@@ -88,9 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     _Pragma("unroll 1") for (int token = first + warp; token < end; token += WARPS) {
       const int slot = token * TOP_K + min(lane, TOP_K - 1);
       const bool is_padding = padding && padding[token];
-      const Choice choice = given == NARROW_LOGITS ? top_choice<false>(source, token)
-                            : given == WIDE_LOGITS ? top_choice<true>(source, token)
-                                                   : Choice{((const u32*)source)[slot], given_weights[slot]};
+      const Choice choice = choice_of(given, source, given_weights, token);
       const int id = !is_padding && choice.expert - first_expert < EXPERTS ? choice.expert - first_expert : -1;
       if (lane >= TOP_K) continue;
       ids[slot] = id, weights[slot] = choice.weight;

@@ -7,7 +7,8 @@
 
 static_assert(HIDDEN % 8 == 0, "a thread loads 8 columns");
 
-extern "C" __global__ void __launch_bounds__(64)
+// Unless it is told that 16 blocks will do, ptxas saves registers by waiting for each load before it starts the next.
+extern "C" __global__ void __launch_bounds__(64, 16)
     sum(const uint4* partial, const int* ids, const float* weights, uint4* output, int tokens, float factor, u32 discards) {
   constexpr int CHUNKS = HIDDEN / 8;
   const u64 index = (u64)blockIdx.x * blockDim.x + threadIdx.x, token = index / CHUNKS, first = min(token, (u64)tokens - 1) * TOP_K;
@@ -22,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(64)
   if (token >= tokens) return;
 
   uint4 parts[TOP_K];
-  UNROLL for (int j = 0; j < TOP_K; j++) parts[j] = is_here[j] ? partial[(first + j) * CHUNKS + index % CHUNKS] : uint4{};
+  UNROLL for (int j = 0; j < TOP_K; j++) parts[j] = is_here[j] ? __ldlu(partial + (first + j) * CHUNKS + index % CHUNKS) : uint4{};
   float sums[8] = {};
   UNROLL for (int j = 0; j < TOP_K; j++) {
     const u32 pairs[4] = {parts[j].x, parts[j].y, parts[j].z, parts[j].w};

@@ -21,6 +21,7 @@ pub const GEMM_CORE: &str = concat!(
     "#endif\n",
     "#if HOPPER\n",
     include_str!("../kernels/gemm/hopper_ptx.cuh"),
+    include_str!("../kernels/gemm/handover.cuh"),
     include_str!("../kernels/gemm/claim.cuh"),
     include_str!("../kernels/gemm/hopper_load.cuh"),
     include_str!("../kernels/gemm/hopper_runs.cuh"),
@@ -59,10 +60,12 @@ impl Gemm {
         self.types[2]
     }
 
-    /// What quantises the output after a tile that does not, if it is to be quantised.
+    /// What quantises the output after a tile that does not, if it is to be quantised. Only an expert layer, which gathers,
+    /// knows the kernel after that.
     #[doc(hidden)]
     pub fn quantise(&self) -> Option<Quantise> {
-        Quantise::new(self.output(), self.shape.n, 128).ok().filter(|_| self.shape.is_quantised_next)
+        let quantise = Quantise::new(self.output(), self.shape.n, 128).ok().filter(|_| self.shape.is_quantised_next);
+        quantise.map(|own| own.admitting_early(self.shape.gathers))
     }
 
     /// Defines the macros that the layout of the weights follows from.

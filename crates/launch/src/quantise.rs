@@ -22,6 +22,7 @@ pub struct Quantise {
     input: Dtype,
     columns: u32,
     group: u32,
+    admits_early: bool,
 }
 
 /// A [`Quantise`] that is ready to launch.
@@ -37,11 +38,18 @@ impl Quantise {
     pub fn new(input: Dtype, columns: u32, group: u32) -> Result<Self, Error> {
         let whole = |size: u32| size > 0 && size.is_multiple_of(8);
         match matches!(input, Dtype::Bf16 | Dtype::F16) && whole(columns) && whole(group.min(columns)) {
-            true => Ok(Self { input, columns, group: group.min(columns) }),
+            true => Ok(Self { input, columns, group: group.min(columns), admits_early: false }),
             false => {
                 Err(Error::Argument("quantising takes 16-bit rows, whose width and groups are multiples of 8".into()))
             }
         }
+    }
+
+    /// Lets the next kernel start while the one ahead of this still runs, for a caller that launches all three.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn admitting_early(self, admits_early: bool) -> Self {
+        Self { admits_early, ..self }
     }
 
     /// The threads that share a group.
@@ -62,7 +70,7 @@ impl Quantise {
     /// The compile for this shape.
     pub fn build(&self) -> Build {
         let build = Build::new("quantise", THREADS).define("COLUMNS", self.columns).define("GROUP", self.group);
-        build.define("LANES", self.lanes()).define_type("INPUT", self.input)
+        build.define("LANES", self.lanes()).define("ADMITS_EARLY", self.admits_early).define_type("INPUT", self.input)
     }
 
     /// Compiles and loads the kernel.

@@ -211,6 +211,21 @@ def test_linears_and_experts_never_read_a_stage_early(tokens):
         assert changed_outputs(ops.experts, tokens, 2048, ids.int(), weights, *stored) == 0
 
 
+@pytest.mark.parametrize("tokens", [8, 64, 1024, 4096])
+@pytest.mark.parametrize("favoured", [range(8), range(56, 66), range(64), range(60, 128)])
+def test_the_down_product_never_starts_on_an_unfinished_expert(favoured, tokens):
+    (gate_up, up_scales, exact_up), (down, down_scales, exact_down) = (
+        quantised(shape, "block") for shape in ((128, 1536, 2048), (128, 2048, 768))
+    )
+    liking = torch.rand(tokens, 128)
+    liking[:, favoured] += 0.5
+    (weights, ids), x = liking.topk(8), torch.randn(tokens, 2048, dtype=torch.bfloat16)
+    right = plain_experts(x, ids, weights, exact_up, exact_down, 0)
+    for stored in ((gate_up, down, up_scales, down_scales), (exact_up.bfloat16(), exact_down.bfloat16())):
+        assert changed_outputs(ops.experts, tokens, 2048, ids.int(), weights, *stored) == 0
+        assert off(ops.experts(x, ids.int(), weights, *stored), right) < (0.06 if len(stored) == 4 else 0.01)
+
+
 @pytest.mark.parametrize("tokens", [16, 256])
 def test_4_bit_experts_never_read_a_stage_early(tokens):
     def stored(n, k):

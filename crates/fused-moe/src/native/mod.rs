@@ -113,9 +113,7 @@ impl Kernel for Native {
 
     fn plan(&self, _: &Target, tokens: u32, tile: &NativeTile) -> Plan {
         let other = self.companion(tokens).1;
-        let [up, down] = if self.down { [&other, tile] } else { [tile, &other] };
-        let plan = |product, tile| plan::plan(product, &self.routings, tokens, tile);
-        plan(&self.products[0], up).then(plan(&self.products[1], down))
+        plan::plan(&self.products, &self.routings, tokens, if self.down { [&other, tile] } else { [tile, &other] })
     }
 
     fn work(&self, tokens: u32) -> Work {

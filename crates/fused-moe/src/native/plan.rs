@@ -1,4 +1,4 @@
-//! A product as the tuner launches it: on lists made by the host, the same that `kernels/moe/route.cu` would write.
+//! The products as the tuner launches them: on lists made by the host, the same that `kernels/moe/route.cu` would write.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use tiletune_launch::native::Destination;
 use tiletune_launch::{Call, Check, Dtype, Formula, Matrix, Piece, Plan, Tensor};
 use tiletune_space::NativeTile;
 
-use super::product::{Buffers, Product};
+use super::product::{Buffers, Handover, Product};
 use super::repack::{self, Order, Repack, Stored};
 use crate::routing::{self, Routing, Routings};
 use crate::{Scaling, data};
@@ -44,9 +44,35 @@ fn repacked(repack: Repack, weights: &Matrix) -> (Tensor, Formula) {
     (packed, Formula { source: repack::SOURCE, build: repack.build, grid: repack.grid, values })
 }
 
-pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &NativeTile) -> Plan {
+/// Up, then down.
+pub fn plan(products: &[Product; 2], routings: &Arc<Routings>, tokens: u32, tiles: [&NativeTile; 2]) -> Plan {
+    let list = |name: String, tile_rows: u32, make: fn(&Routing, u32) -> Vec<i32>| {
+        let routings = routings.clone();
+        Tensor::indices(name, Dtype::I32, move || routings.at(tokens).iter().map(|one| make(one, tile_rows)).collect())
+    };
+    let slots = list(format!("sorted slots of {tokens}"), 0, |routing, _| sorted_slots(routing));
+    // The products run side by side, so they cannot share a table's counters.
+    let tables = [0, 1].map(|index| {
+        let rows = tiles[index].cluster_rows();
+        list(format!("{} tiles of {tokens} by {rows}", products[index].name()), rows, tile_table)
+    });
+    let handover = products[0].handover(tiles, tokens, &tables[1]);
+    let [up, down] = [0, 1].map(|index| {
+        let lists = Lists { slots: &slots, tiles: &tables[index], handover };
+        product_plan(&products[index], routings, tokens, tiles[index], lists)
+    });
+    up.then(down)
+}
+
+struct Lists<'a> {
+    slots: &'a Tensor,
+    tiles: &'a Tensor,
+    handover: Handover<&'a Tensor>,
+}
+
+fn product_plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &NativeTile, lists: Lists) -> Plan {
     let (layer, down, shape) = (&product.layer, product.down, product.gemm.shape);
-    let (rows, tile_rows, top_k) = (tokens * layer.top_k, tile.cluster_rows(), layer.top_k);
+    let (rows, top_k) = (tokens * layer.top_k, layer.top_k);
     let (mut input, weights) = data::stored(layer, down, tokens, shape.scale_block, true);
     let (packed, preparation) = Repack::new(&product.gemm, layer.experts).map(|own| repacked(own, &weights)).unzip();
     let weights = if packed.is_some() { weights } else { weights.cold() };
@@ -59,12 +85,6 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
     let input = if down { input.scales_by_column() } else { input };
     let name = format!("{} output", product.name());
     let to = Destination::new(&product.gemm, tile, &name, rows);
-    let list = |name: String, make: fn(&Routing, u32) -> Vec<i32>| {
-        let routings = routings.clone();
-        Tensor::indices(name, Dtype::I32, move || routings.at(tokens).iter().map(|one| make(one, tile_rows)).collect())
-    };
-    let slots = list(format!("sorted slots of {tokens}"), |routing, _| sorted_slots(routing));
-    let tiles = list(format!("tiles of {tokens} by {tile_rows}"), tile_table);
 
     let buffers = Buffers {
         input: input.values(),
@@ -74,8 +94,9 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
         bias: weights.bias(),
         output: &to.output,
         output_scales: to.scales.as_ref(),
-        tiles: &tiles,
-        slots: &slots,
+        tiles: lists.tiles,
+        slots: lists.slots,
+        handover: lists.handover,
         is_routed: false,
     };
     let (grid, values) = product.launch(tile, tokens, buffers);
@@ -95,7 +116,7 @@ pub fn plan(product: &Product, routings: &Arc<Routings>, tokens: u32, tile: &Nat
     let mut check =
         Check::new(format!("{name} of {tokens}"), &to.output, [rows, shape.n], input, vec![weights], pieces);
     (check.gated, check.activation) = (shape.gated, (!down).then_some(layer.activation));
-    check.places = down.then_some(slots);
+    check.places = down.then(|| lists.slots.clone());
     let mut plan = to.plan(call, check);
     plan.preparations.extend(preparation);
     plan

@@ -1,8 +1,7 @@
 //! The whole layer for a Rust engine: prepared once, then launched on the engine's stream and memory.
 //!
-//! Routing is one launch up to 64 tokens, and else two. In FP8 its spare blocks quantise up to 2^21 elements of input,
-//! and an up product of 128 output columns with no split quantises its own; otherwise the quantiser is a kernel of its
-//! own.
+//! Routing is one launch up to 64 tokens, and else two. In FP8 its spare blocks quantise the input. An up product of
+//! 128 output columns with no split quantises its own output; after any other, the quantiser is a kernel of its own.
 //!
 //! Gate and up weights that are read once leave L2 first, which keeps the tokens there. So do the down weights, while
 //! the results that they make way for take up to two thirds of L2; the sum then drops large results from there, so that
@@ -14,7 +13,8 @@ use tiletune_launch::{Dtype, Error};
 use tiletune_space::NativeTile;
 use tiletune_tunecfg::{Catalog, Table};
 
-use super::product::{Buffers, Product};
+use super::around::Spare;
+use super::product::Buffers;
 use super::workspace::Workspace;
 use super::{Native, around};
 use crate::Layer;
@@ -48,8 +48,9 @@ pub struct Prepared {
     native: Native,
     route: Loaded,
     sum: Loaded,
+    /// Between the products.
+    quantiser: Option<Quantiser>,
     /// Up, then down.
-    quantisers: [Option<Quantiser>; 2],
     kernels: [Table<(NativeTile, Loaded)>; 2],
     is_tuned: bool,
 }
@@ -128,13 +129,12 @@ impl Prepared {
     /// Compiles and loads each tile of the layer's two tables in `tables`, or the default tiles where it has none.
     pub fn new(runtime: &Runtime, layer: Layer, tables: &Catalog) -> Result<Self, Error> {
         let native = Native::new(layer, runtime.gpu(), None, 0)?;
-        let [up, down] = &native.products;
         let [route, sum] = native.other_kernels().map(|(source, build)| runtime.load(source, [build]));
-        let quantiser = |product: &Product| product.quantise().map(|own| own.prepare(runtime)).transpose();
+        let quantiser = native.products[1].quantise().map(|own| own.prepare(runtime)).transpose()?;
         let load = |task: &Native| runtime.load_table(task, tables, |tile| task.own().build(tile));
-        let (quantisers, kernels) = ([quantiser(up)?, quantiser(down)?], [load(&native)?, load(&native.down_file())?]);
+        let kernels = [load(&native)?, load(&native.down_file())?];
         let is_tuned = runtime.has_table(&native, tables)? && runtime.has_table(&native.down_file(), tables)?;
-        Ok(Self { route: route?.remove(0), sum: sum?.remove(0), quantisers, kernels, native, is_tuned })
+        Ok(Self { route: route?.remove(0), sum: sum?.remove(0), quantiser, kernels, native, is_tuned })
     }
 
     /// Whether both its tables came from the catalog. A product that had none has the default tiles.
@@ -164,22 +164,22 @@ impl Prepared {
         };
         let space = Workspace::at(operands.workspace, products, tokens);
 
-        let (chunk, follows_routing) = (around::chunk(tokens), products[0].follows_routing(tokens));
+        let (chunk, tiles) = (around::chunk(tokens), [&up.0, &down.0]);
         for &steps in if chunk == tokens { &[CHOOSE | SORT][..] } else { &[CHOOSE, SORT] } {
-            let quantise = products[0].quantise().filter(|_| follows_routing && steps & SORT != 0);
-            let blocks = tokens.div_ceil(chunk) + quantise.map_or(0, |own| around::quantising_blocks(own, tokens));
-            let values = route_arguments(steps, &operands, chunk, &space, [&up.0, &down.0]);
+            let spare = if steps & SORT != 0 { Spare::new(&products[0], tokens) } else { Spare::default() };
+            let blocks = tokens.div_ceil(chunk) + spare.fetching_blocks + spare.quantising_blocks;
+            let values = route_arguments(steps, &operands, chunk, &space, tiles, &spare);
             // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
             unsafe { self.route.launch(stream, [blocks, 1, 1], values) }?;
         }
 
         let stages = [(up, operands.input, experts.gate_up), (down, space.outputs[0], experts.down)];
         let fused = products[0].gemm.shape.tile_quantises(&up.0).then_some(space.quantised[1]);
+        let handover = products[0].handover(tiles, tokens, space.tiles[1]);
         for (index, ((tile, kernel), input, weights)) in stages.into_iter().enumerate() {
             let (product, [quantised, scales]) = (&products[index], space.quantised[index]);
             let written = fused.filter(|_| !product.down);
-            let is_quantised = if product.down { fused.is_some() } else { follows_routing };
-            if let Some(quantiser) = self.quantisers[index].as_ref().filter(|_| !is_quantised) {
+            if let Some(quantiser) = self.quantiser.as_ref().filter(|_| product.down && fused.is_none()) {
                 let (rows, strides) = (product.input_rows(tokens), product.scale_strides(tokens));
                 // SAFETY: the input has these rows, and the workspace has room for them and their scales.
                 unsafe { quantiser.launch(stream, rows, input, quantised, scales, strides) }?;
@@ -194,6 +194,7 @@ impl Prepared {
                 output_scales: written.map(|[_, scales]| scales),
                 tiles: space.tiles[index],
                 slots: space.slots,
+                handover,
                 is_routed: true,
             };
             let (grid, values) = product.launch(tile, tokens, buffers);
@@ -252,7 +253,8 @@ fn route_arguments(
     chunk: u32,
     space: &Workspace,
     [up, down]: [&NativeTile; 2],
-) -> [Value<u64>; 20] {
+    spare: &Spare,
+) -> [Value<u64>; 25] {
     // The first is `Given` in the kernel.
     let (given, source, weights) = match operands.routing {
         Routing::Chosen { ids, weights } => (0, ids, Some(weights)),
@@ -279,5 +281,10 @@ fn route_arguments(
         Value::Pointer(operands.input),
         Value::Pointer(space.quantised[0][0]),
         Value::Pointer(space.quantised[0][1]),
+        Value::Int(spare.quantising_turns),
+        Value::Int(spare.fetching_blocks),
+        Value::Pointer(operands.experts.gate_up),
+        Value::Int(spare.expert_units),
+        Value::Int(spare.piece),
     ]
 }

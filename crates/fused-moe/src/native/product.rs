@@ -4,6 +4,7 @@ use tiletune_launch::native::{self, Build, Gemm, Quantise, Value};
 use tiletune_launch::{Activation, Dtype, Source};
 use tiletune_space::{Estimate, GpuLimits, NativePath, NativeTile, Rejection, Segments, Space};
 
+use super::repack::Repack;
 use crate::{Layer, Scaling};
 
 pub const SOURCE: Source = Source::cuda(&[
@@ -14,8 +15,6 @@ pub const SOURCE: Source = Source::cuda(&[
     "#endif\n",
 ]);
 
-/// The routing kernel quantises an input of up to so many elements. On a larger one, the quantiser's own is faster.
-const MOST_ROUTED_ELEMENTS: u64 = 1 << 21;
 /// The down product's weights make way for its output if that takes no more than this part of L2.
 pub const KEPT_PART: f64 = 0.66;
 
@@ -24,7 +23,7 @@ pub struct Product {
     pub layer: Layer,
     pub down: bool,
     pub gemm: Gemm,
-    gpu: GpuLimits,
+    pub gpu: GpuLimits,
     path: Option<NativePath>,
 }
 
@@ -39,8 +38,18 @@ pub struct Buffers<P> {
     pub output_scales: Option<P>,
     pub tiles: P,
     pub slots: P,
+    pub handover: Handover<P>,
     /// Whether the routing runs ahead of the products, as it does everywhere but in the tuner.
     pub is_routed: bool,
+}
+
+/// What both products are told of `kernels/gemm/handover.cuh`.
+#[derive(Clone, Copy)]
+pub struct Handover<P> {
+    /// It holds the counter.
+    down_tiles: P,
+    experts: u32,
+    up_blocks: u32,
 }
 
 impl Product {
@@ -110,21 +119,45 @@ impl Product {
         if self.down { tokens * self.layer.top_k } else { tokens }
     }
 
+    /// The size of one expert's weights, as the kernel reads them.
+    pub fn expert_bytes(&self) -> u64 {
+        let shape = &self.gemm.shape;
+        let plain = (1 + u64::from(shape.gated)) * u64::from(shape.n) * u64::from(shape.k * shape.weight_bits / 8);
+        Repack::new(&self.gemm, 1).map_or(plain, |repack| repack.packed_bytes)
+    }
+
     /// The input columns that share a scale.
     pub fn scale_depth(&self) -> u32 {
         self.gemm.shape.scale_block.map_or(self.gemm.shape.k, |[_, k]| k)
     }
 
-    /// What makes its input FP8, if its weights are.
+    /// What makes its input FP8, if its weights are. The down product loads its weights meanwhile.
     pub fn quantise(&self) -> Option<Quantise> {
         let quantise = || Quantise::new(self.layer.dtype, self.gemm.shape.k, self.scale_depth());
-        self.layer.weights.is_fp8().then(|| quantise().expect("the core takes only whole groups of 16-bit rows"))
+        self.layer
+            .weights
+            .is_fp8()
+            .then(|| quantise().expect("the core takes only whole groups of 16-bit rows").admitting_early(true))
     }
 
-    /// Whether no quantiser runs between the routing and this product.
-    pub fn follows_routing(&self, tokens: u32) -> bool {
-        let is_small = u64::from(tokens) * u64::from(self.layer.hidden) <= MOST_ROUTED_ELEMENTS;
-        !self.down && (is_small || !self.layer.weights.is_fp8())
+    /// Of the up product. It hands half the experts over if the down product follows it directly, and if its blocks
+    /// take several tiles each: after a single wave, nothing is ready early.
+    pub fn handover<P>(&self, [up, down]: [&NativeTile; 2], tokens: u32, down_tiles: P) -> Handover<P> {
+        let up_blocks = self.blocks(up, tokens);
+        let is_direct = !self.layer.weights.is_fp8() || self.gemm.shape.tile_quantises(up);
+        let claims = |tile: &NativeTile| tile.path == NativePath::Wgmma && tile.cluster.split_k() == 1;
+        let is_full = up_blocks + up.cluster.blocks() > self.gpu.sm_count * up.blocks_per_sm;
+        let hands_over = is_direct && claims(up) && claims(down) && is_full;
+        Handover { down_tiles, experts: if hands_over { self.layer.experts / 2 } else { 0 }, up_blocks }
+    }
+
+    fn blocks(&self, tile: &NativeTile, tokens: u32) -> u32 {
+        self.gemm.shape.grid(tile, self.segments(tokens), &self.gpu)
+    }
+
+    /// Whether the first experts are likely enough to be busy for their weights to be fetched on a guess.
+    fn is_crowded(&self, tokens: u32) -> bool {
+        2.0 * self.layer.local_slots(tokens) >= f64::from(self.layer.experts)
     }
 
     /// From one input row's scale to the next row's, and from one block of K to the next. Gathered rows keep their
@@ -138,7 +171,7 @@ impl Product {
     }
 
     /// The grid and the arguments.
-    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 18]) {
+    pub fn launch<P: Copy>(&self, tile: &NativeTile, tokens: u32, on: Buffers<P>) -> ([u32; 3], [Value<P>; 20]) {
         let [row_stride, k_stride] = self.scale_strides(tokens);
         let values = [
             if self.down { self.gemm.input_map(tile, on.input, self.input_rows(tokens)) } else { Value::Int(0) },
@@ -156,10 +189,37 @@ impl Product {
             Value::optional(on.bias),
             Value::optional(on.output_scales),
             Value::Int(tokens * self.layer.top_k),
-            Value::Int(self.follows_routing(tokens).into()),
             Value::Int((self.output_part_of_l2(tokens) <= KEPT_PART).into()),
-            Value::Int(on.is_routed.into()),
+            Value::Int((on.is_routed && self.is_crowded(tokens)).into()),
+            Value::Pointer(on.handover.down_tiles),
+            Value::Int(on.handover.experts),
+            Value::Int(on.handover.up_blocks),
         ];
-        ([self.gemm.shape.grid(tile, self.segments(tokens), &self.gpu), 1, 1], values)
+        ([self.blocks(tile, tokens), 1, 1], values)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tiletune_space::Cluster;
+
+    use super::*;
+    use crate::Weights;
+
+    #[test]
+    fn experts_are_handed_over_only_after_several_waves_with_no_quantiser_between() {
+        let handed = |weights, tokens, block_n, cluster| {
+            let layer = Layer { weights, ..Layer::new(128, 8, 2048, 768) };
+            let up = Product::new(&layer, false, &GpuLimits::h100(), None).unwrap();
+            let mut tile = up.default_tile(tokens);
+            (tile.block_n, tile.cluster, tile.blocks_per_sm) = (block_n, cluster, 1);
+            up.handover([&tile; 2], tokens, ()).experts
+        };
+        let fp8 = Weights::Fp8(Scaling::Block([128, 128]));
+        assert_eq!(handed(Weights::Plain, 64, 128, Cluster::Alone), 64);
+        assert_eq!(handed(Weights::Plain, 1, 128, Cluster::Alone), 0);
+        assert_eq!(handed(Weights::Plain, 64, 128, Cluster::SplitK(2)), 0);
+        assert_eq!(handed(fp8, 64, 256, Cluster::SharedWeights), 64);
+        assert_eq!(handed(fp8, 64, 128, Cluster::SharedWeights), 0);
     }
 }
