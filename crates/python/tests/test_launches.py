@@ -146,7 +146,7 @@ def test_experts_take_their_share_their_factor_and_a_borrowed_workspace(driver):
 
     many = empty(16385, 128), empty(16385, 2, dtype=torch.int32), torch.empty(16385, 2)
     _, launches = launched(driver, ops.experts, *many, *stored, 4, 16)
-    assert [launch[0] for launch in launches[:4]] == ["route", "route", "experts", "experts"]
+    assert [launch[0] for launch in launches] == ["route", "route", "experts", "quantise", "experts", "sum"]
     assert launches[1][1][3:] == [*at(many[0]), launches[2][1][0]]
 
 
